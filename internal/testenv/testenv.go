@@ -1,0 +1,90 @@
+// Package testenv gives tests the real things that they run against: MinIO,
+// the built binary, room on disk, and a proxy that makes a store misbehave.
+//
+// Every function may be called from parallel tests. Whatever it starts listens
+// on loopback only, and goes when the test process ends, even by kill -9.
+package testenv
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+)
+
+// Missing skips a test for want of what, and says so in the file named by
+// TIERCEL_TEST_SKIPS. With CI=true it fails the test.
+func Missing(t testing.TB, what string) {
+	t.Helper()
+	if os.Getenv("CI") == "true" {
+		t.Fatalf("CI must run every test, and this one needs %s", what)
+	}
+	line := fmt.Sprintf("SKIPPED %s: needs %s\n", t.Name(), what)
+	fmt.Fprint(os.Stderr, line)
+	if name := os.Getenv("TIERCEL_TEST_SKIPS"); name != "" {
+		f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+		must(t, err)
+		defer f.Close()
+		_, err = f.WriteString(line)
+		must(t, err)
+	}
+	t.Skip("needs " + what)
+}
+
+// Binary returns the path of the tiercel program: TIERCEL_TEST_BINARY, or else
+// one built for this test process, without the race detector.
+func Binary(t testing.TB) string {
+	t.Helper()
+	binary, err := buildOnce()
+	must(t, err)
+	return binary
+}
+
+var buildOnce = sync.OnceValues(func() (string, error) {
+	if binary := os.Getenv("TIERCEL_TEST_BINARY"); binary != "" {
+		return filepath.Abs(binary)
+	}
+	dir, _, err := scratchDir()
+	if err != nil {
+		return "", err
+	}
+	binary := filepath.Join(dir, "tiercel")
+	return binary, run(ModuleDir(), nil, "go", "build", "-race=false", "-buildvcs=false", "-o", binary, "./cmd/tiercel")
+})
+
+// ModuleDir returns the directory that holds go.mod.
+func ModuleDir() string { return moduleDir }
+
+// Found before any test can change the working directory.
+var moduleDir = func() string {
+	if _, file, _, _ := runtime.Caller(0); filepath.IsAbs(file) {
+		return filepath.Join(file, "..", "..", "..")
+	}
+	dir, _ := os.Getwd()
+	for ; dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+			break
+		}
+	}
+	return dir
+}()
+
+func run(dir string, env []string, command ...string) error {
+	cmd := exec.Command(command[0], command[1:]...)
+	cmd.Dir, cmd.Env = dir, append(os.Environ(), env...)
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w\n%s", strings.Join(command, " "), err, output)
+	}
+	return nil
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
