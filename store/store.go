@@ -1,7 +1,8 @@
 // Package store is the contract between Tiercel and an object store. The
 // drivers are in the packages below it.
 //
-// Keys are slash-separated and relative to the driver's prefix. A write that
+// Keys are slash-separated and relative to the driver's prefix. They are
+// printable UTF-8, and no name between slashes is empty, "." or "..". A write that
 // returns nil is durable, whole, and visible to every later read and listing.
 // A write that returns an error may still have taken effect. A driver makes
 // one attempt for each call; retrying is the caller's job. Every method is
@@ -54,7 +55,8 @@ type PutRequest struct {
 	// CRC32C is the checksum of Body. A body that differs from it is never
 	// stored: the call fails with ErrChecksum.
 	CRC32C uint32
-	// IfAbsent fails the call with ErrExists if the key is taken.
+	// IfAbsent fails the call with ErrExists if the key is taken. A store that
+	// lacks conditional writes ignores it, or fails with errors.ErrUnsupported.
 	IfAbsent bool
 }
 
@@ -63,7 +65,8 @@ type GetRequest struct {
 	Key    string
 	Offset int64
 	// Length is the number of bytes wanted, or 0 for all that follow Offset.
-	// A range that passes the object's end fails with ErrRange.
+	// A range that passes the object's end fails with ErrRange, as does one that
+	// starts there, unless the object is empty.
 	Length int64
 }
 

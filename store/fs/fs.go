@@ -54,7 +54,7 @@ func Open(dir string) (*Bucket, error) {
 func (b *Bucket) Put(ctx context.Context, req store.PutRequest) error {
 	return b.write(ctx, "put", req.Key, rules.Put(req), func(root *os.Root) error {
 		return stage(root, stagingDir,
-			func(f *os.File) error { return copyChecked(ctx, f, req.Body, req.CRC32C) },
+			func(f *os.File) error { return rules.CopyChecked(ctx, f, req.Body, req.CRC32C) },
 			func(staged string) error { return publish(root, staged, req.Key, req.IfAbsent) })
 	})
 }

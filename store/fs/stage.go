@@ -1,24 +1,19 @@
 package fs
 
 import (
-	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"io"
 	"os"
 	"path"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tiercel/tiercel/store"
-	"github.com/tiercel/tiercel/store/internal/rules"
 )
 
 const (
@@ -30,8 +25,6 @@ const (
 	dirMode  = 0o750
 	fileMode = 0o640
 )
-
-var buffers = sync.Pool{New: func() any { return new([256 << 10]byte) }}
 
 // stage fills and syncs a new file in dir, and has place give it its real name.
 func stage(root *os.Root, dir string, fill func(*os.File) error, place func(staged string) error) error {
@@ -93,34 +86,6 @@ func sweep(root *os.Root, dir string) {
 			}
 		}
 	}
-}
-
-// copyChecked copies all of body, whatever its seek position, and checks it.
-func copyChecked(ctx context.Context, to io.Writer, body *io.SectionReader, want uint32) error {
-	buffer := buffers.Get().(*[256 << 10]byte)
-	defer buffers.Put(buffer)
-	var sum uint32
-	for done := int64(0); done < body.Size(); {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		piece := buffer[:min(int64(len(buffer)), body.Size()-done)]
-		if n, err := body.ReadAt(piece, done); n < len(piece) {
-			if errors.Is(err, io.EOF) {
-				return fmt.Errorf("%w: it ends after %d of %d bytes", store.ErrChecksum, done+int64(n), body.Size())
-			}
-			return fmt.Errorf("read the body: %w", err)
-		}
-		sum = crc32.Update(sum, rules.Castagnoli, piece)
-		if _, err := to.Write(piece); err != nil {
-			return err
-		}
-		done += int64(len(piece))
-	}
-	if sum != want {
-		return fmt.Errorf("%w: its CRC32C is %08x, not %08x", store.ErrChecksum, sum, want)
-	}
-	return nil
 }
 
 // publish durably gives a staged file its key.

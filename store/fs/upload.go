@@ -63,7 +63,7 @@ func (b *Bucket) UploadPart(ctx context.Context, req store.UploadPartRequest) (s
 	err := b.write(ctx, "upload part of", req.Upload.Key, rules.UploadPart(req), inUpload(req.Upload, func(root *os.Root, dir string) error {
 		return stage(root, dir,
 			func(f *os.File) (err error) {
-				if err := copyChecked(ctx, f, req.Body, req.CRC32C); err != nil {
+				if err := rules.CopyChecked(ctx, f, req.Body, req.CRC32C); err != nil {
 					return err
 				}
 				if err := binary.Write(f, binary.BigEndian, req.CRC32C); err != nil {
@@ -142,7 +142,7 @@ func appendPart(ctx context.Context, to io.Writer, root *os.Root, dir string, wa
 		if part.ETag != want.ETag || part.Size != want.Size {
 			return fmt.Errorf("%w: part %d was replaced", store.ErrInvalidPart, want.Number)
 		}
-		err = copyChecked(ctx, to, io.NewSectionReader(f, 0, part.Size), part.CRC32C)
+		err = rules.CopyChecked(ctx, to, io.NewSectionReader(f, 0, part.Size), part.CRC32C)
 	}
 	if absent(err) || errors.Is(err, store.ErrChecksum) {
 		return fmt.Errorf("%w: part %d: %w", store.ErrInvalidPart, want.Number, err)

@@ -5,7 +5,6 @@ package rules
 import (
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"io"
 	"math"
 	"strings"
@@ -19,9 +18,6 @@ import (
 const PageSize = 1000
 
 const maxKeyBytes = 1024
-
-// Castagnoli is the table for CRC32C.
-var Castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // Key refuses keys that a file system, a proxy or S3's XML would turn into
 // other keys.
