@@ -1,0 +1,95 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+)
+
+// checkTogether refuses settings that contradict each other.
+func checkTogether(c Config) error {
+	var problems []error
+	refuse := func(format string, args ...any) { problems = append(problems, invalidf(format, args...)) }
+	if (c.TLS.CertFile == "") != (c.TLS.KeyFile == "") {
+		refuse("tls.cert.file and tls.key.file need each other")
+	}
+	if c.TLS.ClientCAFile != "" && c.TLS.CertFile == "" {
+		refuse("tls.client.ca.file needs tls.cert.file and tls.key.file")
+	}
+	if c.TLS.ClientCAFile == "" && len(c.Auth.Read)+len(c.Auth.Write)+len(c.Auth.Admin) > 0 {
+		refuse("auth.*.identities need tls.client.ca.file: without it no client has an identity, and every client may do everything")
+	}
+	if c.Store.KMSKeyID != "" && c.Store.SSE != "sse-kms" {
+		refuse("store.sse.kms.key.id needs store.sse=sse-kms")
+	}
+	storeDir, onDisk := strings.CutPrefix(c.Store.URL, "file://")
+	if onDisk && c.Store.SSE != "" {
+		refuse("store.sse=%s needs an s3:// store.url, not %s", c.Store.SSE, c.Store.URL)
+	}
+
+	// Each of these owns, and may delete, what is in its directory.
+	type owned struct{ key, dir string }
+	var dirs []owned
+	for _, dir := range c.LogDirs {
+		dirs = append(dirs, owned{"log.dirs", dir})
+	}
+	dirs = append(dirs, owned{"cache.dir", c.CacheDir})
+	if onDisk {
+		dirs = append(dirs, owned{"store.url", storeDir})
+	}
+	for i, a := range dirs {
+		for _, b := range dirs[:i] {
+			if contains(a.dir, b.dir) || contains(b.dir, a.dir) {
+				refuse("%s (%s) and %s (%s) overlap: give each a directory of its own", b.key, b.dir, a.key, a.dir)
+			}
+		}
+	}
+	return errors.Join(problems...)
+}
+
+func contains(dir, path string) bool {
+	relative, err := filepath.Rel(dir, path)
+	return err == nil && filepath.IsLocal(relative)
+}
+
+// checkRetention refuses a local retention that was set above the total. One
+// that is only inherited, from the default or by a topic, is capped instead.
+func (v view) checkRetention() error {
+	for _, unit := range []string{"bytes", "ms"} {
+		local, total := v.inForce(byKey["log.local.retention."+unit]), v.inForce(byKey["log.retention."+unit])
+		if local.Source == SourceDefault || v.topic != nil && local.Source != SourceTopic {
+			continue
+		}
+		localLimit, _ := parseInteger(local.canonical)
+		totalLimit, _ := parseInteger(total.canonical)
+		if exceeds(localLimit, totalLimit) {
+			return invalidf("%s=%s is more than %s=%s: want 0 to %d, or -2 for the same", local.Name, local.Value, total.Name, total.Value, totalLimit)
+		}
+	}
+	return nil
+}
+
+// unusedSettings warns of settings that others make pointless.
+func unusedSettings(v view) []string {
+	var warnings []string
+	c := v.static.config
+	if strings.HasPrefix(c.Store.URL, "file://") {
+		for _, key := range []string{"store.endpoint", "store.region", "store.ca.file", "store.storage.class"} {
+			if v.inForce(byKey[key]).canonical != "" {
+				warnings = append(warnings, fmt.Sprintf("%s is ignored, since store.url is %s and not s3://bucket/prefix", key, c.Store.URL))
+			}
+		}
+	}
+	if c.PprofEnable && c.MetricsListen == "" {
+		warnings = append(warnings, "metrics.pprof.enable is ignored, since metrics.listen is off")
+	}
+	return warnings
+}
+
+func smallSegments(key string, t Topic) []string {
+	if t.SegmentBytes >= mib {
+		return nil
+	}
+	return []string{fmt.Sprintf("%s=%d is below 1 MiB: expect many files and store requests, and no batch can be larger than a segment", key, t.SegmentBytes)}
+}
