@@ -1,0 +1,222 @@
+package segment
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/keyring"
+	"github.com/tiercel/tiercel/internal/sealed"
+	"github.com/tiercel/tiercel/localog/batch"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+	"github.com/tiercel/tiercel/store"
+)
+
+// Limits of the format.
+const (
+	MaxBytes        int64 = 1 << 40
+	MaxIndexesBytes int64 = 64 << 30
+	// ChunkBytes is the size of a chunk before coding, and the most a reader accepts.
+	ChunkBytes             = 1 << 20
+	pageChunks             = 1024
+	maxCustomMetadataBytes = 64 << 10
+	maxEpochs              = 100_000
+)
+
+// Format covers the manifest and everything that it points to.
+var Format = sealed.Format{Name: "segment manifest", Version: 1, MaxBytes: 16 << 20}
+
+// Who may delete a segment.
+const (
+	OwnerCaller = "caller"
+	OwnerHosted = "hosted"
+)
+
+// Manifest describes a stored segment. It does not change once written.
+type Manifest struct {
+	Topic     string   `json:"topic"`
+	TopicID   kafka.ID `json:"topic_id"`
+	Partition int32    `json:"partition"`
+	ID        kafka.ID `json:"id"`
+	Owner     string   `json:"owner"`
+
+	StartOffset      int64         `json:"start_offset"`
+	EndOffset        int64         `json:"end_offset"`
+	MaxTimestampMs   int64         `json:"max_timestamp_ms"`
+	BrokerID         int32         `json:"broker_id"`
+	EventTimestampMs int64         `json:"event_timestamp_ms"`
+	LeaderEpochs     kafka.History `json:"leader_epochs"`
+	Size             int64         `json:"segment_size_in_bytes"`
+	CustomMetadata   []byte        `json:"custom_metadata,omitempty"`
+	TxnIdxEmpty      bool          `json:"txn_idx_empty"`
+
+	// EpochBefore is known when a leader-epoch checkpoint was handed in.
+	EpochBefore   *EpochEnd `json:"epoch_before,omitempty"`
+	MaxBatchBytes int64     `json:"max_batch_bytes"`
+	// Compacted is true if some offsets in the range have no record.
+	Compacted bool `json:"compacted,omitempty"`
+	// Digest tells this content from another, however each is coded.
+	Digest []byte `json:"digest"`
+
+	Layout
+	DataBytes    int64         `json:"data_object_bytes"`
+	IndexesBytes int64         `json:"indexes_object_bytes"`
+	Indexes      []StoredIndex `json:"indexes"`
+	Pages        []PageRef     `json:"pages"`
+}
+
+// Layout is how one copy of a segment is cut and coded.
+type Layout struct {
+	// CopyID differs between two copies under one segment id.
+	CopyID      kafka.ID         `json:"copy_id"`
+	ChunkBytes  int64            `json:"chunk_bytes"`
+	PageChunks  int64            `json:"page_chunks"`
+	Compression string           `json:"compression"`
+	Encryption  *keyring.Wrapped `json:"encryption,omitempty"`
+}
+
+// EpochEnd names the epoch that came before a segment's first, and the offset
+// at which it gave way.
+type EpochEnd struct {
+	Epoch  int32 `json:"epoch"`
+	Offset int64 `json:"end_offset"`
+}
+
+// Block is a chunk as it is stored.
+type Block struct {
+	Position   int64  `json:"position"`
+	Size       int64  `json:"size"`
+	CRC32C     uint32 `json:"crc32c"`
+	Compressed bool   `json:"compressed,omitempty"`
+}
+
+// StoredIndex locates an index in the indexes object.
+type StoredIndex struct {
+	Type   string  `json:"type"`
+	Size   int64   `json:"size"`
+	Blocks []Block `json:"blocks"`
+}
+
+// PageRef locates a page of the chunk table, and repeats its first entry's keys.
+type PageRef struct {
+	Block
+	NextOffset         int64 `json:"next_offset"`
+	MaxTimestampBefore int64 `json:"max_timestamp_before"`
+}
+
+// IndexNames are the stored names of the index types, which are also their
+// files' suffixes or names.
+var IndexNames = map[pb.IndexType]string{
+	pb.IndexType_INDEX_TYPE_OFFSET:            "index",
+	pb.IndexType_INDEX_TYPE_TIMESTAMP:         "timeindex",
+	pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT: "snapshot",
+	pb.IndexType_INDEX_TYPE_TRANSACTION:       "txnindex",
+	pb.IndexType_INDEX_TYPE_LEADER_EPOCH:      "leader-epoch-checkpoint",
+	pb.IndexType_INDEX_TYPE_OFFSET_64:         "index64",
+	pb.IndexType_INDEX_TYPE_TIMESTAMP_64:      "timeindex64",
+}
+
+// CheckIndexType refuses a type that the format has no name for.
+func CheckIndexType(kind pb.IndexType) error {
+	if IndexNames[kind] == "" {
+		return fault.Invalid.Errorf("index type %v: want one of the %d INDEX_TYPE values after UNSPECIFIED", kind, len(IndexNames))
+	}
+	return nil
+}
+
+// ReadManifest fails with fault.NotFound if the segment does not exist.
+func ReadManifest(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) (*Manifest, error) {
+	m, key := new(Manifest), id.Dir()+ManifestName
+	if err := Format.Get(ctx, bucket, key, m); errors.Is(err, store.ErrNotFound) {
+		return nil, fault.NotFound.Errorf("segment %s does not exist", id)
+	} else if err != nil {
+		return nil, err
+	}
+	if err := m.check(id); err != nil {
+		return nil, fault.DataLoss.Errorf("%s is damaged: %w", key, err)
+	}
+	return m, nil
+}
+
+// SegmentID returns the segment's whole id.
+func (m *Manifest) SegmentID() kafka.SegmentID {
+	return kafka.SegmentID{Partition: kafka.Partition{Topic: m.Topic, TopicID: m.TopicID, Number: m.Partition}, ID: m.ID}
+}
+
+// Metadata returns the segment as callers see it.
+func (m *Manifest) Metadata() *pb.RemoteLogSegmentMetadata {
+	epochs := make(map[int32]int64, len(m.LeaderEpochs))
+	for _, e := range m.LeaderEpochs {
+		epochs[e.Epoch] = e.Offset
+	}
+	return &pb.RemoteLogSegmentMetadata{
+		RemoteLogSegmentId: m.SegmentID().Proto(), StartOffset: m.StartOffset, EndOffset: m.EndOffset,
+		MaxTimestampMs: m.MaxTimestampMs, BrokerId: m.BrokerID, EventTimestampMs: m.EventTimestampMs,
+		SegmentLeaderEpochs: epochs, SegmentSizeInBytes: m.Size, CustomMetadata: m.CustomMetadata, TxnIdxEmpty: m.TxnIdxEmpty,
+		State: pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED,
+	}
+}
+
+// Chunks is the number of chunks in the log.
+func (m *Manifest) Chunks() int64 { return ceilDiv(m.Size, m.ChunkBytes) }
+
+// CheckObjects compares a listing with what the manifest promises.
+func (m *Manifest) CheckObjects(found Objects) error {
+	for _, want := range []store.Object{{Key: DataName, Size: m.DataBytes}, {Key: IndexesName, Size: m.IndexesBytes}} {
+		if object, ok := found.ByName[want.Key]; !ok {
+			return fault.DataLoss.Errorf("%s%s is missing", found.ID.Dir(), want.Key)
+		} else if object.Size != want.Size {
+			return fault.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want.Size)
+		}
+	}
+	return nil
+}
+
+// check makes every number that a reader indexes or allocates by safe to use.
+func (m *Manifest) check(id kafka.SegmentID) error {
+	switch {
+	case m.SegmentID() != id:
+		return errors.New("it describes another segment")
+	case m.Owner != OwnerCaller && m.Owner != OwnerHosted:
+		return fmt.Errorf("unknown owner %.40q", m.Owner)
+	case m.Compression != CompressionNone && m.Compression != CompressionZstd:
+		return fmt.Errorf("unknown compression %.40q", m.Compression)
+	case m.Size < 1 || m.Size > MaxBytes || m.MaxBatchBytes < 1 || m.MaxBatchBytes > m.Size:
+		return fmt.Errorf("size %d with batches of up to %d bytes", m.Size, m.MaxBatchBytes)
+	case m.ChunkBytes < batch.HeaderSize || m.ChunkBytes > ChunkBytes || m.PageChunks < 1 || m.PageChunks > pageChunks:
+		return fmt.Errorf("chunks of %d bytes in pages of %d", m.ChunkBytes, m.PageChunks)
+	case int64(len(m.Pages)) != ceilDiv(m.Chunks(), m.PageChunks):
+		return fmt.Errorf("%d pages for %d chunks", len(m.Pages), m.Chunks())
+	case m.CopyID.IsZero():
+		return errors.New("it has no copy_id")
+	}
+	if err := checkRange(m.StartOffset, m.EndOffset, m.LeaderEpochs); err != nil {
+		return err
+	}
+	var next int64
+	follows := func(b Block) bool {
+		ok := b.Position == next && b.Size > 0 && b.Size <= BufferBytes
+		next += b.Size
+		return ok
+	}
+	for _, index := range m.Indexes {
+		if index.Size < 0 || index.Size > MaxIndexesBytes || int64(len(index.Blocks)) != ceilDiv(index.Size, m.ChunkBytes) {
+			return fmt.Errorf("%d blocks for an index of %d bytes", len(index.Blocks), index.Size)
+		}
+		for _, block := range index.Blocks {
+			if !follows(block) {
+				return errors.New("an index block is out of place")
+			}
+		}
+	}
+	for _, page := range m.Pages {
+		if !follows(page.Block) {
+			return errors.New("a page of the chunk table is out of place")
+		}
+	}
+	return nil
+}
+
+func ceilDiv(n, by int64) int64 { return (n + by - 1) / by }

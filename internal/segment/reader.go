@@ -1,0 +1,218 @@
+package segment
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"slices"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/keyring"
+	"github.com/tiercel/tiercel/internal/limit"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+	"github.com/tiercel/tiercel/store"
+)
+
+// Reader reads a stored segment, and verifies each byte before handing it over.
+// It keeps nothing but the manifest, and is safe for concurrent use.
+type Reader struct {
+	*Manifest
+	bucket store.Bucket
+	codec  codec
+	quota  *limit.Quota
+}
+
+// Open makes no request. It fails if the segment's key is not in keys.
+func Open(bucket store.Bucket, m *Manifest, keys *keyring.Keyring, quota *limit.Quota) (*Reader, error) {
+	c, err := newCodec(m.SegmentID(), m.Layout, keys)
+	return &Reader{Manifest: m, bucket: bucket, codec: c, quota: quota}, err
+}
+
+// Piece is a chunk of the log, of an index or of the chunk table.
+type Piece struct {
+	Block
+	object string
+	// PlainBytes is its size once decoded.
+	PlainBytes int64
+}
+
+// LogPiece returns a chunk of the log, given the page that lists it.
+func (r *Reader) LogPiece(page Page, chunk int64) Piece {
+	return Piece{page.Block(chunk % r.PageChunks), DataName, min(r.ChunkBytes, r.Size-chunk*r.ChunkBytes)}
+}
+
+// IndexPieces returns the chunks of an index, or fault.NotFound.
+func (r *Reader) IndexPieces(kind pb.IndexType) ([]Piece, error) {
+	i := slices.IndexFunc(r.Indexes, func(index StoredIndex) bool { return index.Type == IndexNames[kind] })
+	if i < 0 {
+		return nil, fault.NotFound.Errorf("segment %s has no index of type %v", r.SegmentID(), kind)
+	}
+	return r.indexPieces(r.Indexes[i]), nil
+}
+
+func (r *Reader) indexPieces(index StoredIndex) []Piece {
+	pieces := make([]Piece, len(index.Blocks))
+	for i, block := range index.Blocks {
+		pieces[i] = Piece{block, IndexesName, min(r.ChunkBytes, index.Size-int64(i)*r.ChunkBytes)}
+	}
+	return pieces
+}
+
+// InLog reports whether the piece is part of the log.
+func (p Piece) InLog() bool { return p.object == DataName }
+
+// Decode verifies the stored piece at the start of buffer, and leaves the plain
+// bytes there.
+func (r *Reader) Decode(p Piece, buffer *Buffer) error {
+	if err := r.codec.decode(p.object, p.Block, buffer, p.PlainBytes); err != nil {
+		return fault.DataLoss.Errorf("%s%s is damaged: the chunk at position %d: %w", r.SegmentID().Dir(), p.object, p.Position, err)
+	}
+	return nil
+}
+
+// Download reads neighbouring pieces with one request. Close it after use.
+type Download struct {
+	reader *Reader
+	pieces []Piece
+	body   io.ReadCloser
+	// Stored, if set, sees each sound piece before it is decoded.
+	Stored func(Piece, []byte)
+}
+
+// Download starts on pieces, which follow one another in one object.
+func (r *Reader) Download(pieces []Piece) *Download { return &Download{reader: r, pieces: pieces} }
+
+// Next leaves the next piece's plain bytes at the start of buffer.
+func (d *Download) Next(ctx context.Context, buffer *Buffer) error {
+	p := d.pieces[0]
+	stored := buffer[:p.Size]
+	err := d.read(ctx, stored)
+	if err == nil && d.Stored != nil && checksum(stored) == p.CRC32C {
+		d.Stored(p, stored)
+	}
+	if err == nil {
+		err = d.reader.Decode(p, buffer)
+	}
+	// A second look tells damage in transit from damage in the store.
+	if errors.Is(err, errChecksum) {
+		d.Close()
+		if err = d.read(ctx, stored); err == nil {
+			err = d.reader.Decode(p, buffer)
+		}
+	}
+	if errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrRange) {
+		err = fault.DataLoss.Errorf("%s%s is damaged at or after position %d: %w", d.reader.SegmentID().Dir(), p.object, p.Position, err)
+	}
+	d.pieces = d.pieces[1:]
+	return err
+}
+
+func (d *Download) read(ctx context.Context, into []byte) (err error) {
+	if d.body == nil {
+		first, last := d.pieces[0], d.pieces[len(d.pieces)-1]
+		d.body, err = d.reader.bucket.Get(ctx, store.GetRequest{
+			Key: d.reader.SegmentID().Dir() + first.object, Offset: first.Position, Length: max(last.Position+last.Size-first.Position, first.Size),
+		})
+		if err != nil {
+			d.body = nil
+			return err
+		}
+	}
+	if err = d.reader.quota.ReadFull(ctx, d.body, into); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return fault.Unavailable.Errorf("a download from %s ended early: %v", d.reader.SegmentID().Dir(), err.Error())
+	}
+	return err
+}
+
+// Close ends the request.
+func (d *Download) Close() {
+	if d.body != nil {
+		_ = d.body.Close()
+		d.body = nil
+	}
+}
+
+// Copy writes the plain bytes of neighbouring pieces to w, a piece at a time.
+func (r *Reader) Copy(ctx context.Context, w io.Writer, pieces []Piece) error {
+	buffer := NewBuffer()
+	defer buffer.Free()
+	download := r.Download(pieces)
+	defer download.Close()
+	for _, p := range pieces {
+		if err := download.Next(ctx, buffer); err != nil {
+			return err
+		}
+		if _, err := w.Write(buffer[:p.PlainBytes]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// ReadPages returns up to count pages of the chunk table, with one request.
+func (r *Reader) ReadPages(ctx context.Context, first, count int64) ([]Page, error) {
+	var pieces []Piece
+	for n := first; n < min(first+count, int64(len(r.Pages))); n++ {
+		pieces = append(pieces, Piece{r.Pages[n].Block, IndexesName, min(r.PageChunks, r.Chunks()-n*r.PageChunks) * EntryBytes})
+	}
+	var pages []Page
+	err := r.Copy(ctx, writerFunc(func(b []byte) error {
+		if err := Page(b).check(r.Manifest); err != nil {
+			return fault.DataLoss.Errorf("%s%s is damaged: page %d: %w", r.SegmentID().Dir(), IndexesName, first+int64(len(pages)), err)
+		}
+		pages = append(pages, bytes.Clone(b))
+		return nil
+	}), pieces)
+	return pages, err
+}
+
+// CopyLog writes the log to w from the start of a chunk to the end, a chunk at
+// a time.
+func (r *Reader) CopyLog(ctx context.Context, w io.Writer, chunk int64) error {
+	for chunk < r.Chunks() {
+		number := chunk / r.PageChunks
+		pages, err := r.ReadPages(ctx, number, 1)
+		if err != nil {
+			return err
+		}
+		var pieces []Piece
+		for ; chunk < number*r.PageChunks+pages[0].Len(); chunk++ {
+			pieces = append(pieces, r.LogPiece(pages[0], chunk))
+		}
+		if err := r.Copy(ctx, w, pieces); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Verify reads every byte, and checks the batches and the digest. It tells
+// checked, if set, of the log's bytes as it goes.
+func (r *Reader) Verify(ctx context.Context, checked func(bytes int64)) error {
+	for _, index := range r.Indexes {
+		if err := r.Copy(ctx, io.Discard, r.indexPieces(index)); err != nil {
+			return err
+		}
+	}
+	key := r.SegmentID().Dir() + DataName
+	seen, left := newScan(r.ChunkBytes), r.Size
+	err := r.CopyLog(ctx, writerFunc(func(chunk []byte) error {
+		left -= int64(len(chunk))
+		if _, err := seen.take(chunk, checksum(chunk), left == 0); err != nil {
+			return fault.DataLoss.Errorf("%s is damaged: %w", key, err)
+		}
+		if checked != nil {
+			checked(int64(len(chunk)))
+		}
+		return nil
+	}), 0)
+	if err == nil && !bytes.Equal(r.Digest, r.codec.digest(seen.content.Sum(nil))) {
+		return fault.DataLoss.Errorf("%s is not the content that its manifest describes", key)
+	}
+	return err
+}
+
+type writerFunc func([]byte) error
+
+func (f writerFunc) Write(p []byte) (int, error) { return len(p), f(p) }

@@ -1,0 +1,156 @@
+package segment
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/store"
+)
+
+const (
+	// removalTimeout ends a removal long before copies stop heeding its marker.
+	removalTimeout = 10 * time.Minute
+	markerLifetime = time.Hour
+)
+
+var markerContent = []byte(`{"version":1}` + "\n")
+
+func mark(ctx context.Context, bucket store.Bucket, id kafka.SegmentID, name string) error {
+	return bucket.Put(ctx, store.PutRequest{Key: id.Dir() + name, Body: InMemory(markerContent), CRC32C: checksum(markerContent)})
+}
+
+func remove(ctx context.Context, bucket store.Bucket, id kafka.SegmentID, names ...string) error {
+	for _, name := range names {
+		if err := bucket.Delete(ctx, store.DeleteRequest{Key: id.Dir() + name}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Delete removes a segment and whatever is left of attempts to copy it.
+func Delete(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
+	defer cancel()
+	if err := mark(ctx, bucket, id, deletingName); err != nil {
+		return err
+	}
+	if err := sweep(ctx, bucket, id); err != nil {
+		return err
+	}
+	return remove(ctx, bucket, id, deletingName)
+}
+
+// Collect removes what a failed copy or an interrupted delete has left. It
+// leaves a published segment alone, unless its delete has begun.
+func Collect(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) (removed bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
+	defer cancel()
+	// A copy that publishes after the look below sees this marker, and fails.
+	marker := collectingPrefix + kafka.NewID().String()
+	if err := mark(ctx, bucket, id, marker); err != nil {
+		return false, err
+	}
+	found, err := List(ctx, bucket, id)
+	if err != nil {
+		return false, err
+	}
+	if removed = found.Deleting() || !found.Published(); removed {
+		if err := sweep(ctx, bucket, id); err != nil {
+			return false, err
+		}
+	}
+	if found.Deleting() {
+		if err := remove(ctx, bucket, id, deletingName); err != nil {
+			return false, err
+		}
+	}
+	return removed, remove(ctx, bucket, id, marker)
+}
+
+// Scraps returns the markers that outlived their work, but for that of a delete.
+func (o Objects) Scraps() []store.Object {
+	var scraps []store.Object
+	for name, object := range o.ByName {
+		if name == uploadingName || strings.HasPrefix(name, collectingPrefix) {
+			scraps = append(scraps, object)
+		}
+	}
+	slices.SortFunc(scraps, func(a, b store.Object) int { return strings.Compare(a.Key, b.Key) })
+	return scraps
+}
+
+// RemoveScraps removes the scraps in a listing, and any unfinished upload. The
+// caller must know that the work they belong to has ended.
+func RemoveScraps(ctx context.Context, bucket store.Bucket, found Objects) error {
+	if err := abortUploads(ctx, bucket, found.ID); err != nil {
+		return err
+	}
+	for _, scrap := range found.Scraps() {
+		if err := bucket.Delete(ctx, store.DeleteRequest{Key: scrap.Key}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sweep removes the manifest first, and repeats until a listing shows nothing,
+// since a copy may still be writing.
+func sweep(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+	for {
+		if err := remove(ctx, bucket, id, ManifestName, DataName, IndexesName); err != nil {
+			return err
+		}
+		if err := abortUploads(ctx, bucket, id); err != nil {
+			return err
+		}
+		found, err := List(ctx, bucket, id)
+		if err != nil {
+			return err
+		}
+		if found.has(uploadingName) {
+			if err := dropUploads(ctx, bucket, id); err != nil {
+				return err
+			}
+		}
+		if !found.Published() && !found.has(DataName) && !found.has(IndexesName) {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+}
+
+// Uploads returns a segment's unfinished multipart uploads.
+func Uploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) ([]store.Upload, error) {
+	var all []store.Upload
+	for _, name := range []string{DataName, IndexesName} {
+		uploads, err := bucket.ListUploads(ctx, store.ListUploadsRequest{Key: id.Dir() + name})
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, uploads...)
+	}
+	return all, nil
+}
+
+func abortUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+	uploads, err := Uploads(ctx, bucket, id)
+	for i := 0; err == nil && i < len(uploads); i++ {
+		err = bucket.AbortUpload(ctx, store.AbortUploadRequest{Upload: uploads[i]})
+	}
+	return err
+}
+
+func dropUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+	if err := abortUploads(ctx, bucket, id); err != nil {
+		return err
+	}
+	return remove(ctx, bucket, id, uploadingName)
+}
