@@ -39,6 +39,32 @@ func Records(b []byte) iter.Seq2[Record, error] {
 	}
 }
 
+// CheckRecords checks the records of b, a whole magic-2 batch with header h, as
+// a broker does for a producer: they are well formed, and there is one at each
+// offset. It returns their greatest timestamp, and does not check the CRC.
+func CheckRecords(h Header, b []byte) (maxTimestamp int64, err error) {
+	if h.Magic != 2 || h.Size < HeaderSize || h.Size > int64(len(b)) {
+		return 0, corruptf("not a whole batch of magic 2")
+	}
+	if int64(h.Count) != int64(h.LastOffsetDelta)+1 {
+		return 0, corruptf("%d records cover %d offsets", h.Count, int64(h.LastOffsetDelta)+1)
+	}
+	body, err := h.Codec().decompress(b[HeaderSize:h.Size])
+	if err != nil {
+		return 0, err
+	}
+	c := cursor{rest: body}
+	maxTimestamp = -1
+	var r Record
+	for i := range int64(h.Count) {
+		if !r.parse(&h, c.take(c.varint()), false) || r.Offset != h.BaseOffset+i {
+			return 0, malformed(h, i)
+		}
+		maxTimestamp = max(maxTimestamp, r.Timestamp)
+	}
+	return maxTimestamp, c.expectEnd()
+}
+
 func decodeCurrent(h Header, body []byte, yield func(Record, error) bool) (err error) {
 	// Compaction can leave a batch that names a codec and has no bytes at all.
 	if len(body) > 0 {
@@ -47,26 +73,27 @@ func decodeCurrent(h Header, body []byte, yield func(Record, error) bool) (err e
 		}
 	}
 	c := cursor{rest: body}
-	for i := range h.Count {
-		record, ok := parseRecord(h, c.take(c.varint()))
-		if !ok {
-			return corruptf("record %d of %d is malformed", i+1, h.Count)
+	for i := range int64(h.Count) {
+		var r Record
+		if !r.parse(&h, c.take(c.varint()), true) {
+			return malformed(h, i)
 		}
-		if !yield(record, nil) {
+		if !yield(r, nil) {
 			return nil
 		}
 	}
-	if len(c.rest) > 0 {
-		return corruptf("%d bytes follow the last of %d records", len(c.rest), h.Count)
-	}
-	return nil
+	return c.expectEnd()
 }
 
-func parseRecord(h Header, b []byte) (r Record, ok bool) {
+func malformed(h Header, i int64) error {
+	return corruptf("record %d of %d is malformed", i+1, h.Count)
+}
+
+func (r *Record) parse(h *Header, b []byte, keepHeaders bool) (ok bool) {
 	c := cursor{rest: b}
 	c.take(1) // attributes
 	r.Timestamp = h.BaseTimestamp + c.varint()
-	if h.IsLogAppendTime() {
+	if h.Attributes&logAppendTimeBit != 0 {
 		r.Timestamp = h.MaxTimestamp
 	}
 	delta := c.varint()
@@ -75,10 +102,12 @@ func parseRecord(h Header, b []byte) (r Record, ok bool) {
 	r.Value = c.nullable(c.varint())
 	count := c.varint()
 	for i := int64(0); i < count && !c.short; i++ {
-		key := string(c.take(c.varint()))
-		r.Headers = append(r.Headers, RecordHeader{key, c.nullable(c.varint())})
+		key := c.take(c.varint())
+		if value := c.nullable(c.varint()); keepHeaders {
+			r.Headers = append(r.Headers, RecordHeader{string(key), value})
+		}
 	}
-	return r, !c.short && len(c.rest) == 0 && count >= 0 && delta >= 0 && delta <= int64(h.LastOffsetDelta)
+	return !c.short && len(c.rest) == 0 && count >= 0 && delta >= 0 && delta <= int64(h.LastOffsetDelta)
 }
 
 // cursor reads fields from a buffer. A read that does not fit sets short and
@@ -120,4 +149,11 @@ func (c *cursor) int32() int64 {
 		return int64(int32(be.Uint32(b)))
 	}
 	return 0
+}
+
+func (c *cursor) expectEnd() error {
+	if len(c.rest) > 0 {
+		return corruptf("%d bytes follow the last record", len(c.rest))
+	}
+	return nil
 }

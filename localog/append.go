@@ -1,0 +1,310 @@
+package localog
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math"
+	"slices"
+
+	"github.com/tiercel/tiercel/localog/batch"
+)
+
+// AppendOptions are the choices of one append.
+type AppendOptions struct {
+	// Buffered returns without waiting for a sync, unless the flush settings ask for one.
+	Buffered bool
+	// ExpectedBaseOffset, if set, is the offset at which the log must end.
+	ExpectedBaseOffset *int64
+	// AllowControl lets [Log.Append] take transaction markers, which no producer may send.
+	AllowControl bool
+	// TrustRecords makes [Log.Append] check CRCs and headers only, without
+	// decompressing and parsing the records.
+	TrustRecords bool
+}
+
+// Appended are the offsets that an append took.
+type Appended struct{ BaseOffset, LastOffset int64 }
+
+// Append adds one or more magic-2 batches as the leader: it gives them the next
+// offsets and the current leader epoch, and corrects a wrong maximum timestamp.
+// They all go into one segment.
+//
+// If it fails, none of them is in the log. The exception is [ErrOffline], after
+// which reopening may find some.
+func (l *Log) Append(batches []byte, opts AppendOptions) (Appended, error) {
+	w, err := parseWrite(batches, true)
+	if err == nil {
+		err = w.checkProduced(l.Config(), opts)
+	}
+	if err != nil {
+		return Appended{}, err
+	}
+	return l.append(w, opts)
+}
+
+// AppendAsFollower adds batches of any magic with the offsets and epochs that
+// they have. Offsets must ascend from the end of the log, and may leave gaps.
+// Failure is as for [Log.Append].
+func (l *Log) AppendAsFollower(batches []byte, opts AppendOptions) (Appended, error) {
+	w, err := parseWrite(batches, false)
+	if err != nil {
+		return Appended{}, err
+	}
+	return l.append(w, opts)
+}
+
+// write is an append on its way.
+type write struct {
+	data         []byte
+	headers      []batch.Header
+	leader       bool
+	copied       bool // data is not the caller's
+	maxTimestamp int64
+}
+
+func (w *write) size() int64 { return int64(len(w.data)) }
+
+func (w *write) offsets() Appended {
+	return Appended{w.headers[0].BaseOffset, w.headers[len(w.headers)-1].LastOffset()}
+}
+
+func invalidBatch(position int64, reason any) error {
+	if err, ok := reason.(error); ok {
+		if corrupt, ok := errors.AsType[*batch.CorruptError](err); ok {
+			reason = corrupt.Reason
+		}
+	}
+	return fmt.Errorf("%w at byte %d: %v", ErrInvalidBatch, position, reason)
+}
+
+func parseWrite(data []byte, leader bool) (*write, error) {
+	w := &write{data: data, leader: leader}
+	if len(data) == 0 {
+		return nil, invalidBatch(0, "there are no batches")
+	}
+	for position, next := int64(0), int64(0); position < w.size(); {
+		h, err := batch.Verify(data[position:])
+		if err != nil {
+			return nil, invalidBatch(position, err)
+		}
+		if !leader && h.BaseOffset < next {
+			return nil, invalidBatch(position, fmt.Sprintf("offset %d does not follow offset %d", h.BaseOffset, next-1))
+		}
+		w.headers = append(w.headers, h)
+		position, next = position+h.Size, h.LastOffset()+1
+	}
+	return w, nil
+}
+
+// checkProduced applies the rules for batches that come from a producer.
+func (w *write) checkProduced(config Config, opts AppendOptions) error {
+	var position int64
+	for i, h := range w.headers {
+		switch {
+		case h.Size > config.MaxMessageBytes:
+			return fmt.Errorf("%w: a batch has %d bytes, and max.message.bytes is %d", ErrTooLarge, h.Size, config.MaxMessageBytes)
+		case h.Magic != 2:
+			return invalidBatch(position, fmt.Sprintf("magic is %d, not 2", h.Magic))
+		case h.IsControl() && !opts.AllowControl:
+			return invalidBatch(position, "a producer may not send a control batch")
+		case h.Codec() > batch.Zstd:
+			return invalidBatch(position, fmt.Sprintf("unknown %v", h.Codec()))
+		case int64(h.Count) != int64(h.LastOffsetDelta)+1:
+			return invalidBatch(position, fmt.Sprintf("%d records cover %d offsets", h.Count, int64(h.LastOffsetDelta)+1))
+		}
+		if !opts.TrustRecords {
+			maxTimestamp, err := batch.CheckRecords(h, w.data[position:])
+			if errors.Is(err, batch.ErrTooLarge) {
+				return fmt.Errorf("%w: %w", ErrTooLarge, err)
+			} else if err != nil {
+				return invalidBatch(position, err)
+			}
+			if maxTimestamp != h.MaxTimestamp {
+				w.correctTimestamp(&w.headers[i], position, maxTimestamp)
+			}
+		}
+		position += h.Size
+	}
+	return nil
+}
+
+// correctTimestamp serves producers that leave the field unset. The time index depends on it.
+func (w *write) correctTimestamp(h *batch.Header, position, maxTimestamp int64) {
+	if !w.copied {
+		w.data, w.copied = slices.Clone(w.data), true
+	}
+	b := w.data[position : position+h.Size]
+	binary.BigEndian.PutUint64(b[35:], uint64(maxTimestamp))
+	h.MaxTimestamp, h.CRC = maxTimestamp, crc32.Checksum(b[21:], castagnoli)
+	binary.BigEndian.PutUint32(b[17:], h.CRC)
+}
+
+// place gives the batches their offsets, or checks the ones they have.
+func (w *write) place(end int64, epoch int32, opts AppendOptions) error {
+	if opts.ExpectedBaseOffset != nil && *opts.ExpectedBaseOffset != end {
+		return fmt.Errorf("%w: expected base offset %d, and the log ends at %d", ErrOffsetMismatch, *opts.ExpectedBaseOffset, end)
+	}
+	if first := w.headers[0].BaseOffset; !w.leader && first < end {
+		return fmt.Errorf("%w: the batches start at %d, and the log ends at %d", ErrOffsetMismatch, first, end)
+	}
+	w.maxTimestamp = -1
+	for i := range w.headers {
+		h := &w.headers[i]
+		w.maxTimestamp = max(w.maxTimestamp, h.MaxTimestamp)
+		if !w.leader {
+			continue
+		}
+		if end >= math.MaxInt64-int64(h.LastOffsetDelta) {
+			return fmt.Errorf("%w: the log has run out of offsets", ErrOutOfRange)
+		}
+		h.BaseOffset, h.LeaderEpoch = end, epoch
+		end = h.LastOffset() + 1
+	}
+	return nil
+}
+
+// buffers returns the bytes to write. The leader's offsets and epochs go in
+// buffers of their own, so that the batches are neither copied nor changed.
+func (w *write) buffers() [][]byte {
+	if !w.leader {
+		return [][]byte{w.data}
+	}
+	const stampBytes = 16 // base offset, length and leader epoch
+	stamps := make([]byte, stampBytes*len(w.headers))
+	buffers := make([][]byte, 0, 2*len(w.headers))
+	rest := w.data
+	for i := range w.headers {
+		h, stamp := &w.headers[i], stamps[i*stampBytes:][:stampBytes]
+		binary.BigEndian.PutUint64(stamp, uint64(h.BaseOffset))
+		copy(stamp[8:], rest[8:12])
+		binary.BigEndian.PutUint32(stamp[12:], uint32(h.LeaderEpoch))
+		buffers = append(buffers, stamp, rest[stampBytes:h.Size])
+		rest = rest[h.Size:]
+	}
+	return buffers
+}
+
+func (l *Log) append(w *write, opts AppendOptions) (Appended, error) {
+	for {
+		l.appendMu.Lock()
+		written, wait, err := l.tryAppend(w, opts)
+		l.appendMu.Unlock()
+		if err == nil && wait != nil {
+			err = wait()
+		}
+		if err != nil {
+			return Appended{}, err
+		}
+		if written {
+			return w.offsets(), nil
+		}
+	}
+}
+
+// tryAppend writes w, or says that it has not. Either way the caller must then
+// let go of appendMu and call wait, if that is not nil.
+func (l *Log) tryAppend(w *write, opts AppendOptions) (written bool, wait func() error, err error) {
+	l.mu.Lock()
+	s, config, epochs, err := l.active(), l.config, l.epochs, l.err
+	mustCheckpoint, syncedOffset := l.outrunsRecovery(w.size()), l.syncedOffset
+	l.mu.Unlock()
+	if err != nil {
+		return false, nil, err
+	}
+	if w.size() > config.SegmentBytes {
+		return false, nil, fmt.Errorf("%w: it has %d bytes, and segment.bytes is %d", ErrTooLarge, w.size(), config.SegmentBytes)
+	}
+	if err := w.place(s.Next, currentEpoch(epochs), opts); err != nil {
+		return false, nil, err
+	}
+	if mustCheckpoint {
+		return false, func() error { return l.catchUp(w.size()) }, nil
+	}
+	if s, err = l.segmentFor(w, s, config); err != nil {
+		return false, nil, err
+	}
+
+	synced := !opts.Buffered || config.FlushMs == 0 || w.offsets().LastOffset+1-syncedOffset >= config.FlushMessages
+	if synced && l.isUnnamed(s) {
+		// Naming a segment can fail for want of room, which must be known before the write.
+		return false, l.Sync, nil
+	}
+	if err := l.fitActive(s, s.Size+w.size()); err != nil {
+		return false, nil, err
+	}
+	if err := l.noteEpochs(epochs, w.headers); err != nil {
+		return false, nil, err
+	}
+	if err := s.file.WriteAt(s.Size, w.buffers()...); err != nil {
+		return false, nil, l.undoWrite(s, err)
+	}
+	change, err := l.publish(s, w, synced)
+	if change > 0 {
+		wait = func() error { return l.syncThrough(change) }
+	}
+	return true, wait, err
+}
+
+func (l *Log) isUnnamed(s *segment) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return s.unnamed
+}
+
+func (l *Log) fitActive(s *segment, size int64) error {
+	if s.offsets.Wide == l.isWide(size) {
+		return nil
+	}
+	return l.maintaining(func() error { return l.writeFailed(l.fitIndexes(s, size)) })
+}
+
+// undoWrite removes whatever part of a failed write reached the file.
+func (l *Log) undoWrite(s *segment, cause error) error {
+	if !isFull(cause) {
+		return l.writeFailed(cause)
+	}
+	if err := s.file.Truncate(s.Size); err != nil {
+		return l.goOffline(errors.Join(cause, err))
+	}
+	l.mu.Lock()
+	l.changes++
+	l.mu.Unlock()
+	if err := l.Sync(); errors.Is(err, ErrOffline) {
+		return err
+	}
+	return markFull(cause)
+}
+
+// publish accounts for a finished write. It returns the change that must be
+// synced before readers see the write, or 0.
+func (l *Log) publish(s *segment, w *write, synced bool) (change int64, err error) {
+	now := nowMs()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.err != nil {
+		return 0, l.err
+	}
+	l.changes++
+	if synced {
+		l.unacknowledged = append(l.unacknowledged, pendingAppend{l.changes, s.Next})
+	}
+	if s.Size == 0 {
+		s.FirstWriteMs = now
+	}
+	s.lastWriteMs = now
+	for i := range w.headers {
+		s.track(&w.headers[i], l.config.IndexIntervalBytes)
+	}
+	l.wrote(w.size())
+	if n := len(l.unacknowledged); n > 0 {
+		change = l.unacknowledged[n-1].change
+	} else {
+		l.notify()
+	}
+	if !synced {
+		l.scheduleFlush()
+	}
+	return change, nil
+}

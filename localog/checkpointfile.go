@@ -1,0 +1,156 @@
+package localog
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io/fs"
+	"path/filepath"
+
+	"github.com/tiercel/tiercel/localog/internal/vfs"
+)
+
+// The checkpoint file has three blocks, which are overwritten in place so that
+// a full disk cannot get in the way. The first two take turns to hold the
+// checkpoint. The third holds the sync mark.
+const (
+	blockBytes        = 4096
+	markBlock         = 2
+	checkpointBytes   = 3 * blockBytes
+	checkpointMagic   = "TIERCCKP"
+	checkpointVersion = 1
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// checkpoint is a log's durable state. Its fields, in order, are the stored format.
+type checkpoint struct {
+	Sequence      int64 // of two sound blocks, the greater counts
+	Generation    int64 // grows whenever offsets are given up
+	Restarting    bool  // every segment is to be replaced by an empty one at Base
+	Contiguous    bool  // up to Base, each segment starts where the one before ends
+	StartOffset   int64
+	HighWatermark int64
+	// The recovery point: up to here, segments and their indexes are synced.
+	Base int64
+	Tip  tip
+}
+
+// syncMark is written after each sync and is not itself synced. Whichever one
+// survives is true, so it tells damage from a torn tail past the recovery point.
+type syncMark struct {
+	Generation int64
+	Offset     int64 // every record below it was synced
+}
+
+func encodeBlock(value any) []byte {
+	b := binary.BigEndian.AppendUint32([]byte(checkpointMagic), checkpointVersion)
+	b, _ = binary.Append(b, binary.BigEndian, value) // fails only for types without a fixed size
+	return binary.BigEndian.AppendUint32(b, crc32.Checksum(b, castagnoli))
+}
+
+func blockVersion(block []byte) uint32 {
+	if string(block[:len(checkpointMagic)]) != checkpointMagic {
+		return 0
+	}
+	return binary.BigEndian.Uint32(block[len(checkpointMagic):])
+}
+
+func decodeBlock(block []byte, value any) (ok bool) {
+	const start = len(checkpointMagic) + 4
+	end := start + binary.Size(value)
+	if blockVersion(block) != checkpointVersion || binary.BigEndian.Uint32(block[end:]) != crc32.Checksum(block[:end], castagnoli) {
+		return false
+	}
+	_, err := binary.Decode(block[start:end], binary.BigEndian, value)
+	return err == nil
+}
+
+// parseCheckpoint also returns the offset below which every record is known to have been synced.
+func parseCheckpoint(content []byte) (newest checkpoint, syncedOffset int64, err error) {
+	if len(content) != checkpointBytes {
+		return newest, 0, fmt.Errorf("it has %d bytes, not %d", len(content), checkpointBytes)
+	}
+	found := false
+	for _, block := range [][]byte{content, content[blockBytes:]} {
+		var c checkpoint
+		if version := blockVersion(block); version > checkpointVersion {
+			return newest, 0, fmt.Errorf("format version %d is newer than this release's %d", version, checkpointVersion)
+		}
+		if decodeBlock(block, &c) && c.plausible() && (!found || c.Sequence > newest.Sequence) {
+			newest, found = c, true
+		}
+	}
+	if !found {
+		return newest, 0, errors.New("neither copy of the checkpoint is sound")
+	}
+	syncedOffset = newest.Tip.Next
+	var mark syncMark
+	if decodeBlock(content[markBlock*blockBytes:], &mark) && mark.Generation == newest.Generation {
+		syncedOffset = max(syncedOffset, mark.Offset)
+	}
+	return newest, syncedOffset, nil
+}
+
+func (c checkpoint) plausible() bool {
+	return min(c.Sequence, c.StartOffset, c.Base, c.Tip.Size, c.Tip.LastPosition, c.Tip.Offsets.Count, c.Tip.Times.Count) >= 0 &&
+		c.Tip.Next >= c.Base
+}
+
+// readCheckpoint returns nil if the directory has none.
+func (e *env) readCheckpoint(dir string) (c *checkpoint, syncedOffset int64, err error) {
+	path := filepath.Join(dir, checkpointFile)
+	content, err := e.pool.ReadFile(path, maxTextBytes)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, 0, nil
+	} else if err != nil {
+		return nil, 0, err
+	}
+	newest, syncedOffset, err := parseCheckpoint(content)
+	if err != nil {
+		return nil, 0, &CorruptError{Path: path, Reason: err.Error()}
+	}
+	return &newest, syncedOffset, nil
+}
+
+func (e *env) createCheckpoint(dir string, c checkpoint, syncedOffset int64) error {
+	content := make([]byte, checkpointBytes)
+	copy(content, encodeBlock(c))
+	copy(content[blockBytes:], encodeBlock(c))
+	copy(content[markBlock*blockBytes:], encodeBlock(syncMark{c.Generation, syncedOffset}))
+	return e.pool.ReplaceFile(filepath.Join(dir, checkpointFile), content)
+}
+
+// save makes c the durable checkpoint. The caller holds maintainMu.
+func (l *Log) save(c checkpoint) error {
+	c.Sequence = l.saved.Sequence
+	if c == l.saved {
+		return nil
+	}
+	// A recovery point may be lost with a damaged block, but these may not.
+	copies := 1
+	if c.StartOffset != l.saved.StartOffset || c.Generation != l.saved.Generation || c.Restarting != l.saved.Restarting {
+		copies = 2
+	}
+	for range copies {
+		c.Sequence++
+		if err := l.checkpointFile.WriteAt(c.Sequence%2*blockBytes, encodeBlock(c)); err != nil {
+			return err
+		}
+		if err := l.checkpointFile.Sync(); err != nil {
+			return err
+		}
+		l.mu.Lock()
+		l.saved = c
+		l.mu.Unlock()
+	}
+	return nil
+}
+
+func (l *Log) writeSyncMark(mark syncMark) {
+	// Without the mark, recovery only knows less.
+	_ = l.checkpointFile.Use(func(f vfs.File) error {
+		return f.WriteAt([][]byte{encodeBlock(mark)}, markBlock*blockBytes)
+	})
+}

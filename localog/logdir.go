@@ -1,0 +1,239 @@
+package localog
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// logDir is one of a manager's directories. It does not change after opening.
+type logDir struct {
+	path  string
+	locks []io.Closer
+	err   error
+}
+
+func (d *logDir) pathOf(p Partition) string { return filepath.Join(d.path, p.String()) }
+
+func (d *logDir) failure() error {
+	if d == nil || d.err == nil {
+		return nil
+	}
+	return offline(d.path, d.err)
+}
+
+func (m *Manager) openDirs(paths []string) error {
+	var failures error
+	working := 0
+	for _, path := range paths {
+		absolute, err := filepath.Abs(path)
+		if err != nil {
+			return err
+		}
+		if path == "" || slices.ContainsFunc(m.dirs, func(d *logDir) bool { return d.path == absolute }) {
+			return fmt.Errorf("%w: log directory %q is empty or given twice", ErrInvalidArgument, path)
+		}
+		d := &logDir{path: absolute}
+		m.dirs = append(m.dirs, d)
+		if d.err = m.openDir(d); errors.Is(d.err, ErrLocked) || errors.Is(d.err, ErrInvalidArgument) {
+			return d.err
+		} else if d.err != nil {
+			m.Logger.Error("log directory is offline", "dir", d.path, "error", d.err)
+			failures = errors.Join(failures, d.failure())
+		} else {
+			working++
+		}
+	}
+	if working == 0 {
+		return cmp.Or(failures, fmt.Errorf("%w: there are no log directories", ErrInvalidArgument))
+	}
+	return nil
+}
+
+func (m *Manager) openDir(d *logDir) error {
+	if _, err := m.fs.Stat(filepath.Join(d.path, brokerFile)); err == nil {
+		return fmt.Errorf("%w: %s has a %s, so it belongs to a Kafka broker: give another directory", ErrInvalidArgument, d.path, brokerFile)
+	}
+	if err := m.pool.MkdirAll(d.path); err != nil {
+		return err
+	}
+	lockPath := filepath.Join(d.path, lockFile)
+	file, err := m.fs.Open(lockPath, os.O_RDWR|os.O_CREATE)
+	if err != nil {
+		return err
+	}
+	file.Close()
+	for _, path := range []string{d.path, lockPath} {
+		lock, err := m.fs.Lock(path, true)
+		if err != nil {
+			return err
+		}
+		d.locks = append(d.locks, lock)
+	}
+	names, err := m.pool.List(d.path)
+	if err = cmp.Or(err, m.pool.SyncDir(d.path)); err != nil {
+		return err
+	}
+	for _, name := range names {
+		path := filepath.Join(d.path, name)
+		if deletedDirPattern.MatchString(name) {
+			if err := m.pool.RemoveAll(path); err != nil {
+				m.Logger.Warn("could not remove a deleted log", "error", err)
+			}
+		} else if p, ok := parsePartition(name); ok {
+			m.found(p, d)
+		}
+	}
+	return nil
+}
+
+func (m *Manager) found(p Partition, d *logDir) {
+	if info, err := m.fs.Stat(d.pathOf(p)); err == nil && !info.IsDir() {
+		return
+	}
+	entry := placed{dir: d}
+	if other, ok := m.logs[p]; ok {
+		entry.err = offline(d.pathOf(p), fmt.Errorf("the partition is also in %s: remove one of the two", other.dir.path))
+		m.Logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
+	}
+	m.logs[p] = entry
+}
+
+// byRoom returns the working directories, the best for a new log first. Those
+// with a log that has failed come last.
+func (m *Manager) byRoom() []*logDir {
+	logs, failed := map[*logDir]int64{}, map[*logDir]bool{}
+	m.mu.Lock()
+	for _, entry := range m.logs {
+		logs[entry.dir]++
+		failed[entry.dir] = failed[entry.dir] || entry.log != nil && entry.log.Err() != nil
+	}
+	m.mu.Unlock()
+	room := map[*logDir]int64{}
+	var dirs []*logDir
+	for _, d := range m.dirs {
+		if d.err != nil {
+			continue
+		}
+		dirs = append(dirs, d)
+		if _, free, err := m.fs.Space(d.path); err == nil && !failed[d] {
+			room[d] = free / (logs[d] + 1)
+		}
+	}
+	slices.SortStableFunc(dirs, func(a, b *logDir) int { return cmp.Compare(room[b], room[a]) })
+	return dirs
+}
+
+// DirInfo describes a log directory.
+type DirInfo struct {
+	Path string
+	// Err says why the directory is offline, or its space unknown.
+	Err                   error
+	TotalBytes, FreeBytes int64
+	Logs                  []LogInfo
+}
+
+// LogInfo describes a log in a directory.
+type LogInfo struct {
+	Partition Partition
+	// Size is the bytes in its local log files.
+	Size int64
+	// Err says why the log is offline.
+	Err error
+}
+
+// Describe returns the directories in the order given, each with its logs.
+func (m *Manager) Describe() []DirInfo {
+	infos := make([]DirInfo, len(m.dirs))
+	for i, d := range m.dirs {
+		infos[i] = DirInfo{Path: d.path, Err: d.failure()}
+		if d.err == nil {
+			infos[i].TotalBytes, infos[i].FreeBytes, infos[i].Err = m.fs.Space(d.path)
+		}
+	}
+	for _, p := range m.Partitions() {
+		entry, err := m.lookUp(p)
+		if err != nil {
+			continue
+		}
+		info := LogInfo{Partition: p, Err: entry.failure()}
+		if entry.log != nil {
+			info.Size = entry.log.size()
+		}
+		i := slices.Index(m.dirs, entry.dir)
+		infos[i].Logs = append(infos[i].Logs, info)
+	}
+	return infos
+}
+
+func (l *Log) size() (size int64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, s := range l.segments {
+		size += s.Size
+	}
+	return size
+}
+
+// With several directories, each keeps a catalog of where the others' logs are.
+// So the logs of one that fails are offline, and nobody creates them anew.
+
+func (m *Manager) writeCatalogs() {
+	if len(m.dirs) == 1 {
+		return
+	}
+	var lines []string
+	for _, p := range m.Partitions() {
+		if entry, err := m.lookUp(p); err == nil {
+			lines = append(lines, p.String()+" "+strconv.Quote(entry.dir.path))
+		}
+	}
+	for _, d := range m.dirs {
+		if d.err != nil {
+			continue
+		}
+		if err := m.pool.ReplaceFile(filepath.Join(d.path, catalogFile), formatList(lines)); err != nil {
+			m.Logger.Warn("could not write the list of partitions", "error", err)
+		}
+	}
+}
+
+func (m *Manager) readCatalogs() {
+	for _, source := range m.dirs {
+		text, err := m.pool.ReadFile(filepath.Join(source.path, catalogFile), maxTextBytes)
+		if source.err != nil || errors.Is(err, os.ErrNotExist) {
+			continue
+		}
+		places, parseErr := parseCatalog(text)
+		if err = cmp.Or(err, parseErr); err != nil {
+			m.Logger.Warn("could not read the list of partitions", "dir", source.path, "error", err)
+		}
+		for p, path := range places {
+			i := slices.IndexFunc(m.dirs, func(d *logDir) bool { return d.path == path && d.err != nil })
+			if _, known := m.logs[p]; !known && i >= 0 {
+				m.logs[p] = placed{dir: m.dirs[i], err: m.dirs[i].failure()}
+			}
+		}
+	}
+}
+
+func parseCatalog(text []byte) (map[Partition]string, error) {
+	lines, err := parseList(text)
+	places := map[Partition]string{}
+	for _, line := range lines {
+		name, quoted, _ := strings.Cut(line, " ")
+		p, ok := parsePartition(name)
+		path, err := strconv.Unquote(quoted)
+		if !ok || err != nil {
+			return nil, fmt.Errorf("line %.300q is not a partition and a directory", line)
+		}
+		places[p] = path
+	}
+	return places, err
+}

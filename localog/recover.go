@@ -1,0 +1,252 @@
+package localog
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/tiercel/tiercel/localog/batch"
+)
+
+// recovery is the state of opening a log. It changes no log file until all of them have been judged.
+type recovery struct {
+	*Log
+	found       listing
+	point       *checkpoint // nil in a directory that only Kafka has had
+	knownSynced int64       // every record below this offset was once durable
+	lastNamed   int64       // the base of the last segment with a ".log" name
+	torn        *CorruptError
+	orphans     []string     // segments that do not follow on from what survived
+	seenEpochs  []EpochStart // in the batches that were scanned
+}
+
+// recover fills in a new Log from its directory. The caller holds maintainMu.
+func (l *Log) recover() error {
+	r := &recovery{Log: l}
+	for _, step := range []func() error{r.survey, r.loadSegments, r.checkNothingLost, r.trim, r.loadEpochs, r.resume} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *recovery) survey() (err error) {
+	l := r.Log
+	if r.point, r.knownSynced, err = l.readCheckpoint(l.dir); err != nil {
+		return err
+	}
+	if r.found, err = l.list(l.dir); err != nil {
+		return err
+	}
+	if r.point == nil && len(r.found.logs) == 0 {
+		if err := l.initialize(l.dir, Origin{}); err != nil {
+			return err
+		}
+		return r.survey()
+	}
+	// A killed process leaves changes that can be seen and are not yet durable.
+	if err := l.pool.SyncDir(l.dir); err != nil {
+		return err
+	}
+	if r.point != nil {
+		l.saved = *r.point
+		if err := cmp.Or(l.checkpointFile.Touch(), l.checkpointFile.Sync()); err != nil {
+			return err
+		}
+	}
+	if l.saved.Restarting {
+		if err := l.replaceFiles(l.saved.Base); err != nil {
+			return err
+		}
+		if r.found, err = l.list(l.dir); err != nil {
+			return err
+		}
+	}
+	r.lastNamed = -1
+	for _, f := range r.found.logs {
+		if f.after < 0 {
+			r.lastNamed = f.base
+		}
+	}
+	if r.lastNamed < 0 {
+		return &CorruptError{Path: segmentStem(l.dir, l.saved.Base) + logSuffix, Reason: "the file is gone"}
+	}
+	return nil
+}
+
+func (r *recovery) loadSegments() error {
+	r.contiguous = true
+	for _, f := range r.found.logs {
+		if f.after >= 0 && (f.base <= r.lastNamed || r.torn != nil || f.after != r.active().Next || f.base <= r.active().base) {
+			r.orphans = append(r.orphans, f.path)
+			continue
+		}
+		if len(r.segments) > 0 {
+			if err := r.checkFollows(r.active(), f.base); err != nil {
+				return err
+			}
+		}
+		s := r.newSegment(f.base, r.pool.File(f.path))
+		s.unnamed = f.after >= 0
+		r.segments = append(r.segments, s)
+		if err := r.load(s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *recovery) checkFollows(previous *segment, base int64) error {
+	r.contiguous = r.contiguous && previous.Next == base
+	if previous.Next > base {
+		return &CorruptError{previous.file.Path(), previous.LastPosition, fmt.Sprintf("offset %d belongs to the next segment, which starts at %d", previous.Next-1, base)}
+	}
+	if previous.Next < base && r.point != nil && r.point.Contiguous && base <= r.point.Base {
+		return missing(previous, base)
+	}
+	return nil
+}
+
+func missing(s *segment, until int64) error {
+	return &CorruptError{s.file.Path(), s.Size, fmt.Sprintf("offsets %d to %d were synced and are missing", s.Next, until-1)}
+}
+
+// load finds a segment's tip, scanning no more than it must.
+func (r *recovery) load(s *segment) error {
+	info, err := r.fs.Stat(s.file.Path())
+	if err != nil {
+		return err
+	}
+	size := info.Size()
+	s.lastWriteMs = info.ModTime().UnixMilli()
+	// Before the recovery point a segment is sealed, synced and indexed. Without one, all but the last should be.
+	settled := s.base < r.lastNamed && (r.point == nil || s.base < r.point.Base)
+	atPoint := r.point != nil && s.base == r.point.Base
+
+	adopted := false
+	switch {
+	case r.found.has(s.stem + reindexSuffix):
+		err = errors.New("a read found it damaged")
+	case settled || atPoint:
+		if settled {
+			err = r.adoptSealed(s, size)
+		} else {
+			err = r.adoptAt(s, size, r.point.Tip)
+		}
+		if adopted = err == nil; !adopted && !isDoubt(err) {
+			return err
+		}
+	}
+	if !adopted {
+		if err != nil && size > 0 {
+			r.Logger.Warn("rebuilding indexes", "segment", s.file.Path(), "cause", err)
+		}
+		s.resetIndexes(r.pool, r.isWide(size))
+	}
+	if !settled && (s.Size < size || s.unnamed || !adopted) {
+		r.changes = 1
+		if err := s.file.Touch(); err != nil {
+			return err
+		}
+	}
+	if err := r.scanTail(s, size); err != nil {
+		return err
+	}
+	s.pause()
+	if s.Size > 0 && s.FirstWriteMs == 0 {
+		s.FirstWriteMs = s.lastWriteMs
+		if atPoint && r.point.Tip.Size > 0 {
+			s.FirstWriteMs = r.point.Tip.FirstWriteMs
+		}
+	}
+	if !settled {
+		r.unsynced = append(r.unsynced, s)
+		return nil
+	}
+	if !adopted {
+		if err := r.syncIndexes([]*segment{s}); err != nil {
+			return err
+		}
+	}
+	s.synced, s.indexed = true, true
+	s.rest()
+	return nil
+}
+
+// scanTail scans what is left of a segment, and decides whether damage there is a torn tail.
+func (r *recovery) scanTail(s *segment, size int64) error {
+	if s.Size == size {
+		return nil
+	}
+	err := r.scan(s, size, func(h *batch.Header) { r.seenEpochs, _ = withEpoch(r.seenEpochs, h.LeaderEpoch, h.BaseOffset) })
+	damage, ok := errors.AsType[*CorruptError](err)
+	if !ok || s.base < r.lastNamed || s.Next < r.knownSynced {
+		return err
+	}
+	if r.point == nil {
+		// Nothing says what was synced, so trim only what holds no sound batch.
+		if found, findErr := s.hasBatchAfter(size); found || findErr != nil {
+			return cmp.Or(findErr, err)
+		}
+	}
+	r.torn = damage
+	return nil
+}
+
+func (r *recovery) checkNothingLost() error {
+	if s := r.active(); s.Next < r.knownSynced {
+		return missing(s, r.knownSynced)
+	}
+	return nil
+}
+
+func (r *recovery) trim() error {
+	// The orphans go first and for good, or a later recovery might find that they fit.
+	for _, path := range r.orphans {
+		r.Logger.Warn("removing a segment that was never synced and does not follow on", "segment", path)
+		if err := cmp.Or(r.pool.Remove(path), r.pool.SyncDir(r.dir)); err != nil {
+			return err
+		}
+	}
+	s := r.active()
+	if r.torn != nil {
+		r.Logger.Warn("trimming a torn tail", "segment", r.torn.Path, "position", s.Size, "cause", r.torn.Reason)
+		if err := s.file.Truncate(s.Size); err != nil {
+			return err
+		}
+	}
+	return r.fitIndexes(s, s.Size)
+}
+
+// resume makes what was found durable, and clears away the rest.
+func (r *recovery) resume() error {
+	l := r.Log
+	if len(l.unsynced) == 0 {
+		l.unsynced = []*segment{l.active()}
+	}
+	l.syncedOffset = l.active().Next
+	if r.point == nil {
+		l.saved = restartPoint(0, Origin{FirstOffset: l.segments[0].base, StartOffset: l.segments[0].base})
+		l.saved.Restarting = false
+		if err := l.createCheckpoint(l.dir, l.saved, 0); err != nil {
+			return err
+		}
+	}
+	l.highWatermark = min(l.saved.HighWatermark, l.active().Next)
+	// Only a full disk may leave the indexes for later. Readers must not see what is not synced.
+	if err := l.Sync(); err != nil {
+		return err
+	}
+	if err := l.checkpoint(); err != nil && (l.saved.Restarting || !errors.Is(err, ErrDiskFull)) {
+		return err
+	}
+	for _, path := range r.found.leftovers(l.segments) {
+		if err := l.pool.Remove(path); err != nil {
+			return err
+		}
+	}
+	l.active().rest()
+	l.checkpointFile.Rest()
+	return nil
+}
