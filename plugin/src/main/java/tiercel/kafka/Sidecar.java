@@ -1,0 +1,158 @@
+package tiercel.kafka;
+
+import io.grpc.CallOptions;
+import io.grpc.ChannelCredentials;
+import io.grpc.ManagedChannel;
+import io.grpc.Metadata;
+import io.grpc.MethodDescriptor;
+import io.grpc.Status;
+import io.grpc.StatusException;
+import io.grpc.netty.NettyChannelBuilder;
+import io.grpc.stub.MetadataUtils;
+import io.netty.channel.ChannelOption;
+import io.netty.channel.EventLoopGroup;
+import io.netty.channel.MultiThreadIoEventLoopGroup;
+import io.netty.channel.nio.NioIoHandler;
+import io.netty.channel.socket.nio.NioDomainSocketChannel;
+import io.netty.channel.socket.nio.NioSocketChannel;
+import io.netty.util.concurrent.DefaultThreadFactory;
+import java.io.IOException;
+import java.net.UnixDomainSocketAddress;
+import java.security.GeneralSecurityException;
+import java.time.Duration;
+import java.util.concurrent.TimeUnit;
+import org.apache.kafka.common.config.ConfigException;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/** The connection to the sidecar: made on first use, and anew when the TLS files change. */
+final class Sidecar implements AutoCloseable {
+  private static final Logger LOG = LoggerFactory.getLogger(Sidecar.class);
+  private static final long TLS_CHECK_NANOS = TimeUnit.SECONDS.toNanos(1);
+
+  /** The most that a stream buffers for a reader who has not asked yet. */
+  private static final int WINDOW_BYTES = 4 << 20;
+
+  private final Settings settings;
+  private final EventLoopGroup loop;
+  private ManagedChannel channel;
+  private TlsFiles files;
+  private long filesCheckedAt = System.nanoTime();
+  private String lastWarning;
+  private boolean closed;
+
+  Sidecar(Settings settings) {
+    this.settings = settings;
+    ChannelCredentials credentials;
+    try {
+      files = TlsFiles.read(settings);
+      credentials = files.credentials();
+    } catch (IOException | GeneralSecurityException e) {
+      throw new ConfigException("Tiercel cannot use its TLS files: " + e);
+    }
+    var threads = new DefaultThreadFactory("tiercel-io", true);
+    loop = new MultiThreadIoEventLoopGroup(1, threads, NioIoHandler.newFactory());
+    try {
+      channel = open(credentials);
+    } catch (IllegalArgumentException e) {
+      loop.shutdownGracefully(0, 0, TimeUnit.SECONDS);
+      throw new ConfigException("Tiercel cannot use its address or server name: " + e.getMessage());
+    }
+  }
+
+  /** Starts a call whose every step may take up to timeout. */
+  synchronized <Q, R> Call<Q, R> start(MethodDescriptor<Q, R> method, Duration timeout)
+      throws StatusException {
+    if (closed) {
+      throw Status.FAILED_PRECONDITION.withDescription("the plugin is closed").asException();
+    }
+    if (settings.tls() && System.nanoTime() - filesCheckedAt > TLS_CHECK_NANOS) {
+      filesCheckedAt = System.nanoTime();
+      reloadTls();
+    }
+    // A silent connection may be a dead one, so later calls take a fresh one.
+    return new Call<>(channel.newCall(method, CallOptions.DEFAULT), timeout, channel::enterIdle);
+  }
+
+  /** Makes a call that has one request and one reply. */
+  <Q, R> R ask(MethodDescriptor<Q, R> method, Q request, Duration timeout)
+      throws StatusException, InterruptedException {
+    try (Call<Q, R> call = start(method, timeout)) {
+      return call.sendOnly(request).receiveOnly();
+    }
+  }
+
+  /** Skips gRPC's own wait between connection attempts, which grows to two minutes. */
+  synchronized void reconnect() {
+    channel.resetConnectBackoff();
+  }
+
+  private void reloadTls() {
+    try {
+      TlsFiles now = TlsFiles.read(settings);
+      if (!now.equals(files)) {
+        ManagedChannel old = channel;
+        channel = open(now.credentials());
+        files = now;
+        // Calls in flight finish on it.
+        old.shutdown();
+        LOG.info("Tiercel reloaded its TLS files");
+      }
+      lastWarning = null;
+    } catch (IOException | GeneralSecurityException e) {
+      if (!e.toString().equals(lastWarning)) {
+        lastWarning = e.toString();
+        LOG.warn("Tiercel keeps its earlier TLS files: {}", lastWarning);
+      }
+    }
+  }
+
+  private ManagedChannel open(ChannelCredentials credentials) {
+    NettyChannelBuilder builder;
+    if (settings.socket() instanceof UnixDomainSocketAddress socket) {
+      builder =
+          NettyChannelBuilder.forAddress(socket, credentials)
+              .channelType(NioDomainSocketChannel.class, UnixDomainSocketAddress.class)
+              .withOption(ChannelOption.SO_KEEPALIVE, null)
+              .overrideAuthority("localhost");
+    } else {
+      String target = "dns:///" + settings.address().replace("[", "%5B").replace("]", "%5D");
+      builder =
+          NettyChannelBuilder.forTarget(target, credentials).channelType(NioSocketChannel.class);
+    }
+    if (settings.serverName() != null) {
+      builder.overrideAuthority(settings.serverName());
+    }
+    Metadata headers = new Metadata();
+    headers.put(
+        Metadata.Key.of("tiercel-max-segment-bytes", Metadata.ASCII_STRING_MARSHALLER),
+        Integer.toString(Integer.MAX_VALUE));
+    return builder
+        .eventLoopGroup(loop)
+        .directExecutor()
+        .flowControlWindow(WINDOW_BYTES)
+        .disableRetry()
+        .disableServiceConfigLookUp()
+        // The broker's https.proxyHost is not meant for its own sidecar.
+        .proxyDetector(address -> null)
+        .intercept(MetadataUtils.newAttachHeadersInterceptor(headers))
+        .userAgent("tiercel-kafka")
+        .build();
+  }
+
+  /** Ends the calls in flight too. */
+  @Override
+  public synchronized void close() {
+    if (closed) {
+      return;
+    }
+    closed = true;
+    channel.shutdownNow();
+    try {
+      channel.awaitTermination(5, TimeUnit.SECONDS);
+    } catch (InterruptedException e) {
+      Thread.currentThread().interrupt();
+    }
+    loop.shutdownGracefully(0, 5, TimeUnit.SECONDS);
+  }
+}
