@@ -62,7 +62,7 @@ type DowngradeOptions struct {
 // every segment above [MaxKafkaSegmentBytes], and splits those at batch
 // boundaries. The pieces get no indexes: whoever opens them builds their own.
 //
-// It needs free space for one piece. If it is interrupted in any way, the log
+// It needs free space for one piece. If the splitting is interrupted, the log
 // cannot be opened until Downgrade has been called again and has finished.
 func Downgrade(ctx context.Context, dir string, opts DowngradeOptions) error {
 	e, err := newEnv(opts.Options)
@@ -87,6 +87,8 @@ func Downgrade(ctx context.Context, dir string, opts DowngradeOptions) error {
 			return markFull(err)
 		}
 		err = e.writeJournal(dir, cuts)
+	} else if err == nil {
+		err = e.pool.SyncDir(dir) // the run that wrote the journal may have been killed before this
 	}
 	if err == nil {
 		err = e.split(ctx, dir, cuts, opts.Progress)
@@ -99,7 +101,7 @@ func Downgrade(ctx context.Context, dir string, opts DowngradeOptions) error {
 
 // planCuts leaves the log recovered and closed.
 func (e *env) planCuts(ctx context.Context, dir string) (cuts []cut, err error) {
-	l, err := e.openLog(dir, e.Config)
+	l, err := e.openLog(dir, e.defaults)
 	if err != nil {
 		return nil, err
 	}

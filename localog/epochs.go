@@ -159,7 +159,7 @@ func (r *recovery) loadEpochs() error {
 		return err
 	}
 	if r.epochs, err = parseEpochs(text); err != nil {
-		r.Logger.Warn("rebuilding leader epochs", "file", path, "cause", err)
+		r.logger.Warn("rebuilding leader epochs", "file", path, "cause", err)
 	}
 	epochs := r.epochs
 	if len(epochs) == 0 {

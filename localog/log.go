@@ -163,7 +163,7 @@ func (l *Log) writeFailed(err error) error {
 
 func (l *Log) goOffline(cause error) error {
 	if l.stop(offline(l.dir, cause)) {
-		l.Logger.Error("log is offline", "dir", l.dir, "error", cause)
+		l.logger.Error("log is offline", "dir", l.dir, "error", cause)
 	}
 	return l.Err()
 }
@@ -220,7 +220,7 @@ func (l *Log) Close() error {
 			err = l.checkpoint()
 		}
 		if errors.Is(err, ErrDiskFull) {
-			l.Logger.Warn("no room for indexes; the next open will write them", "dir", l.dir)
+			l.logger.Warn("no room for indexes; the next open will write them", "dir", l.dir)
 			return nil
 		}
 		return err

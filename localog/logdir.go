@@ -44,7 +44,7 @@ func (m *Manager) openDirs(paths []string) error {
 		if d.err = m.openDir(d); errors.Is(d.err, ErrLocked) || errors.Is(d.err, ErrInvalidArgument) {
 			return d.err
 		} else if d.err != nil {
-			m.Logger.Error("log directory is offline", "dir", d.path, "error", d.err)
+			m.logger.Error("log directory is offline", "dir", d.path, "error", d.err)
 			failures = errors.Join(failures, d.failure())
 		} else {
 			working++
@@ -84,7 +84,7 @@ func (m *Manager) openDir(d *logDir) error {
 		path := filepath.Join(d.path, name)
 		if deletedDirPattern.MatchString(name) {
 			if err := m.pool.RemoveAll(path); err != nil {
-				m.Logger.Warn("could not remove a deleted log", "error", err)
+				m.logger.Warn("could not remove a deleted log", "error", err)
 			}
 		} else if p, ok := parsePartition(name); ok {
 			m.found(p, d)
@@ -100,7 +100,7 @@ func (m *Manager) found(p Partition, d *logDir) {
 	entry := placed{dir: d}
 	if other, ok := m.logs[p]; ok {
 		entry.err = offline(d.pathOf(p), fmt.Errorf("the partition is also in %s: remove one of the two", other.dir.path))
-		m.Logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
+		m.logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
 	}
 	m.logs[p] = entry
 }
@@ -199,7 +199,7 @@ func (m *Manager) writeCatalogs() {
 			continue
 		}
 		if err := m.pool.ReplaceFile(filepath.Join(d.path, catalogFile), formatList(lines)); err != nil {
-			m.Logger.Warn("could not write the list of partitions", "error", err)
+			m.logger.Warn("could not write the list of partitions", "error", err)
 		}
 	}
 }
@@ -212,7 +212,7 @@ func (m *Manager) readCatalogs() {
 		}
 		places, parseErr := parseCatalog(text)
 		if err = cmp.Or(err, parseErr); err != nil {
-			m.Logger.Warn("could not read the list of partitions", "dir", source.path, "error", err)
+			m.logger.Warn("could not read the list of partitions", "dir", source.path, "error", err)
 		}
 		for p, path := range places {
 			i := slices.IndexFunc(m.dirs, func(d *logDir) bool { return d.path == path && d.err != nil })

@@ -177,8 +177,8 @@ func (l *Log) announce(sealed []*segment, indexed bool) {
 		s.synced, s.indexed = true, indexed
 	}
 	l.mu.Unlock()
-	if news && l.OnSealed != nil {
-		go l.OnSealed(l)
+	if news && l.onSealed != nil {
+		go l.onSealed(l)
 	}
 }
 

@@ -64,13 +64,13 @@ func OpenManager(dirs []string, opts Options) (*Manager, error) {
 }
 
 func (m *Manager) open(p Partition, d *logDir) placed {
-	config := m.Config
-	if m.ConfigFor != nil {
-		config = m.ConfigFor(p)
+	config := m.defaults
+	if m.configFor != nil {
+		config = m.configFor(p)
 	}
 	entry := placed{dir: d}
 	if entry.log, entry.err = m.openLog(d.pathOf(p), config); entry.err != nil {
-		m.Logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
+		m.logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
 		entry.err = offline(d.pathOf(p), markFull(entry.err))
 	}
 	m.mu.Lock()
@@ -210,7 +210,7 @@ func (m *Manager) remove(p Partition, d *logDir) error {
 	delete(m.logs, p)
 	m.mu.Unlock()
 	if err := m.pool.RemoveAll(doomed); err != nil {
-		m.Logger.Warn("could not remove a deleted log; the next start will", "error", err)
+		m.logger.Warn("could not remove a deleted log; the next start will", "error", err)
 	}
 	return nil
 }

@@ -41,7 +41,7 @@ func openAlone(dir string, origin *Origin, opts Options) (l *Log, err error) {
 		err = e.initialize(dir, *origin)
 	}
 	if err == nil {
-		l, err = e.openLog(dir, e.Config)
+		l, err = e.openLog(dir, e.defaults)
 	}
 	if err != nil {
 		unlock(locks)

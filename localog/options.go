@@ -77,9 +77,14 @@ type Stats struct {
 
 // env is what the logs of one manager share.
 type env struct {
-	Options
-	pool    *files.Pool
-	scanned atomic.Int64
+	defaults  Config
+	configFor func(Partition) Config
+	logger    *slog.Logger
+	onSealed  func(*Log)
+	limits    limits
+	fs        vfs.FS
+	pool      *files.Pool
+	scanned   atomic.Int64
 
 	mu    sync.Mutex
 	rolls map[RollReason]int64
@@ -94,12 +99,14 @@ func newEnv(o Options) (*env, error) {
 		return nil, fmt.Errorf("%w: MaxOpenFiles is %d, and must not be negative", ErrInvalidArgument, o.MaxOpenFiles)
 	}
 	o.MaxOpenFiles = cmp.Or(o.MaxOpenFiles, int(max(min(vfs.DescriptorLimit()/4, 4096), 1)))
-	o.Logger = cmp.Or(o.Logger, slog.Default())
-	o.limits = cmp.Or(o.limits, defaultLimits)
 	if o.fs == nil {
 		o.fs = vfs.OS{}
 	}
-	return &env{Options: o, pool: files.NewPool(o.fs, o.MaxOpenFiles), rolls: map[RollReason]int64{}}, nil
+	return &env{
+		defaults: o.Config, configFor: o.ConfigFor, onSealed: o.OnSealed,
+		logger: cmp.Or(o.Logger, slog.Default()), limits: cmp.Or(o.limits, defaultLimits),
+		fs: o.fs, pool: files.NewPool(o.fs, o.MaxOpenFiles), rolls: map[RollReason]int64{},
+	}, nil
 }
 
 func (e *env) countRoll(reason RollReason) {

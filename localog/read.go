@@ -105,7 +105,7 @@ func (l *Log) judge(s *segment, c *cursor, err error) (again bool, _ error) {
 	if err == nil && c.doubt && !c.sawDamage && !s.suspect.Swap(true) && l.Err() == nil {
 		marker := l.pool.NewFile(s.stem + reindexSuffix)
 		defer marker.Retire()
-		l.Logger.Warn("an index is damaged; reads go around it, and the next open rebuilds it",
+		l.logger.Warn("an index is damaged; reads go around it, and the next open rebuilds it",
 			"segment", s.stem+logSuffix, "error", marker.Touch())
 	}
 	return false, err

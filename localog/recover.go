@@ -140,7 +140,7 @@ func (r *recovery) load(s *segment) error {
 	}
 	if !adopted {
 		if err != nil && size > 0 {
-			r.Logger.Warn("rebuilding indexes", "segment", s.file.Path(), "cause", err)
+			r.logger.Warn("rebuilding indexes", "segment", s.file.Path(), "cause", err)
 		}
 		s.resetIndexes(r.pool, r.isWide(size))
 	}
@@ -204,14 +204,14 @@ func (r *recovery) checkNothingLost() error {
 func (r *recovery) trim() error {
 	// The orphans go first and for good, or a later recovery might find that they fit.
 	for _, path := range r.orphans {
-		r.Logger.Warn("removing a segment that was never synced and does not follow on", "segment", path)
+		r.logger.Warn("removing a segment that was never synced and does not follow on", "segment", path)
 		if err := cmp.Or(r.pool.Remove(path), r.pool.SyncDir(r.dir)); err != nil {
 			return err
 		}
 	}
 	s := r.active()
 	if r.torn != nil {
-		r.Logger.Warn("trimming a torn tail", "segment", r.torn.Path, "position", s.Size, "cause", r.torn.Reason)
+		r.logger.Warn("trimming a torn tail", "segment", r.torn.Path, "position", s.Size, "cause", r.torn.Reason)
 		if err := s.file.Truncate(s.Size); err != nil {
 			return err
 		}

@@ -162,6 +162,6 @@ func (l *Log) unpin(s *segment) {
 
 func (l *Log) unlink(s *segment) {
 	if err := s.file.Remove(); err != nil {
-		l.Logger.Warn("could not remove a released segment; the next open will", "error", err)
+		l.logger.Warn("could not remove a released segment; the next open will", "error", err)
 	}
 }

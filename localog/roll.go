@@ -127,6 +127,6 @@ func (l *Log) roll(old *segment, base int64, reason RollReason) (*segment, error
 	l.mu.Unlock()
 
 	l.countRoll(reason)
-	l.Logger.Info("rolled a segment", "dir", l.dir, "reason", string(reason), "sealed_base_offset", old.base, "sealed_bytes", old.Size, "base_offset", base)
+	l.logger.Info("rolled a segment", "dir", l.dir, "reason", string(reason), "sealed_base_offset", old.base, "sealed_bytes", old.Size, "base_offset", base)
 	return s, nil
 }

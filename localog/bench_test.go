@@ -1,0 +1,3 @@
+package localog
+
+func pourUntilKilled([]string) error { return nil }
