@@ -115,7 +115,7 @@ func openDirectory(dir string, o Options) (store.Bucket, error) {
 	return driver, nil
 }
 
-var storageClassName = regexp.MustCompile(`^[A-Za-z0-9_-]*$`)
+var plainName = regexp.MustCompile(`^[A-Za-z0-9_-]*$`)
 
 func s3Config(location string, o Options) (store.S3Config, error) {
 	name, prefix, _ := strings.Cut(location, "/")
@@ -126,11 +126,13 @@ func s3Config(location string, o Options) (store.S3Config, error) {
 		err = fmt.Errorf("%s takes only s3://bucket/prefix: credentials come from the AWS chain, such as AWS_ACCESS_KEY_ID", settingURL)
 	case strings.Contains(name, ":"):
 		err = fmt.Errorf("%s is %s: it starts with the bucket's name, and the server's address goes in %s", settingURL, quote(o.URL), settingEndpoint)
+	case !plainName.MatchString(o.Region):
+		err = fmt.Errorf("%s is %q: it should look like eu-west-1", settingRegion, o.Region)
 	case !knownSSE:
 		err = fmt.Errorf("%s is %q: it must be sse-s3 or sse-kms", settingSSE, o.SSE)
 	case o.KMSKeyID != "" && o.SSE != "sse-kms":
 		err = fmt.Errorf("%s needs %s=sse-kms", settingKMSKeyID, settingSSE)
-	case !storageClassName.MatchString(o.StorageClass):
+	case !plainName.MatchString(o.StorageClass):
 		err = fmt.Errorf("%s is %q: it should look like STANDARD_IA", settingStorageClass, o.StorageClass)
 	case strings.EqualFold(o.StorageClass, "GLACIER") || strings.EqualFold(o.StorageClass, "DEEP_ARCHIVE"):
 		err = fmt.Errorf("%s is %s, whose objects cannot be read until they are restored: use GLACIER_IR", settingStorageClass, o.StorageClass)

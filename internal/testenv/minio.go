@@ -47,7 +47,7 @@ var sharedMinIO = sync.OnceValues(func() (S3, error) {
 	if err != nil {
 		return S3{}, err
 	}
-	server, err := startServer(minioLauncher(program, nil))
+	server, err := startServer(defaultRegion, minioLauncher(program))
 	if err != nil {
 		return S3{}, err
 	}
@@ -55,25 +55,32 @@ var sharedMinIO = sync.OnceValues(func() (S3, error) {
 })
 
 // OwnMinIO returns a MinIO process, with a fresh bucket, that only this test
-// uses. env adds to its environment.
-func OwnMinIO(t testing.TB, env ...string) *Server {
+// uses.
+func OwnMinIO(t testing.TB) *Server {
 	t.Helper()
-	return ownServer(t, minioLauncher(Tool(t, "minio", "minio-server"), env))
+	return OwnMinIOInRegion(t, defaultRegion)
 }
 
-func minioLauncher(program string, extraEnv []string) launcher {
+// OwnMinIOInRegion is OwnMinIO for a server that refuses every other region.
+func OwnMinIOInRegion(t testing.TB, region string) *Server {
+	t.Helper()
+	return ownServer(t, region, minioLauncher(Tool(t, "minio", "minio-server")))
+}
+
+func minioLauncher(program string) launcher {
 	return func(s S3, dir string) (command, env []string, err error) {
 		command = []string{program, "server", "--quiet", "--certs-dir", filepath.Join(dir, "certs"),
 			"--address", strings.TrimPrefix(s.Endpoint, "http://"), filepath.Join(dir, "data")}
 		env = []string{
 			"MINIO_ROOT_USER=" + s.AccessKey,
 			"MINIO_ROOT_PASSWORD=" + s.SecretKey,
+			"MINIO_SITE_REGION=" + s.Region,
 			"MINIO_BROWSER=off", "MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off",
 			"MINIO_KMS_SECRET_KEY=" + KMSKeyID + ":" + strings.Repeat("A", 43) + "=",
 			// Deleted objects would otherwise fill the disk for minutes.
 			"MINIO_API_DELETE_CLEANUP_INTERVAL=2s",
 		}
-		return command, append(env, extraEnv...), nil
+		return command, env, nil
 	}
 }
 
@@ -106,7 +113,7 @@ func composeMinIO() (S3, error) {
 	if err != nil {
 		return S3{}, err
 	}
-	s := newAccount(port)
+	s := newAccount(port, defaultRegion)
 	env := []string{"MINIO_PORT=" + strconv.Itoa(port), "MINIO_ROOT_USER=" + s.AccessKey, "MINIO_ROOT_PASSWORD=" + s.SecretKey}
 	project := randomName()
 	compose := func(args ...string) []string {

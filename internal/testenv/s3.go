@@ -116,12 +116,12 @@ func (s S3) await(exited func() error) error {
 
 // newAccount has credentials of its own, so that no other test's server on the
 // same port can pass for this one.
-func newAccount(port int) S3 {
+func newAccount(port int, region string) S3 {
 	return S3{
 		Endpoint:  fmt.Sprintf("http://127.0.0.1:%d", port),
 		AccessKey: rand.Text()[:20],
 		SecretKey: rand.Text(),
-		Region:    defaultRegion,
+		Region:    region,
 	}
 }
 

@@ -40,9 +40,9 @@ func (s *Server) Start() {
 	}
 }
 
-func ownServer(t testing.TB, launch launcher) *Server {
+func ownServer(t testing.TB, region string, launch launcher) *Server {
 	t.Helper()
-	s, err := startServer(launch)
+	s, err := startServer(region, launch)
 	must(t, err)
 	t.Cleanup(func() {
 		s.Stop()
@@ -52,7 +52,7 @@ func ownServer(t testing.TB, launch launcher) *Server {
 	return s
 }
 
-func startServer(launch launcher) (*Server, error) {
+func startServer(region string, launch launcher) (*Server, error) {
 	var failures error
 	// Another process can take the port first.
 	for range 3 {
@@ -60,7 +60,7 @@ func startServer(launch launcher) (*Server, error) {
 		if err != nil {
 			return nil, err
 		}
-		s := &Server{S3: newAccount(port), launch: launch}
+		s := &Server{S3: newAccount(port, region), launch: launch}
 		if s.dir, s.removeDir, err = scratchDir(); err != nil {
 			return nil, err
 		}

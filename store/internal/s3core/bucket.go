@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -107,6 +108,9 @@ func (b *bucket) List(ctx context.Context, req store.ListRequest) (_ store.Listi
 			page.Prefixes = append(page.Prefixes, deeper[len(b.Config.Prefix):])
 		}
 	}
+	// SeaweedFS sorts each directory by itself, and so "a/b" before "a-b".
+	slices.SortFunc(page.Objects, func(a, b store.Object) int { return strings.Compare(a.Key, b.Key) })
+	slices.Sort(page.Prefixes)
 	return page, nil
 }
 

@@ -41,6 +41,10 @@ type reader struct {
 // seek works out which bytes the reply holds, and moves to the first one wanted.
 func (r *reader) seek(req store.GetRequest) (err error) {
 	reply := r.exchange.reply
+	if kind := reply.Header.Get("Content-Type"); reply.ContentLength == 0 && (kind == "httpd/unix-directory" || kind == "application/x-directory") {
+		// SeaweedFS serves a prefix as an empty object.
+		return store.ErrNotFound
+	}
 	if contentRange := reply.Header.Get("Content-Range"); reply.StatusCode != http.StatusOK || contentRange != "" {
 		var first, last, size int64
 		if _, err := fmt.Sscanf(contentRange, "bytes %d-%d/%d", &first, &last, &size); err == nil {

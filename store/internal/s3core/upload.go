@@ -1,8 +1,10 @@
 package s3core
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -80,7 +82,25 @@ func (b *bucket) ListParts(ctx context.Context, req store.ListPartsRequest) (_ [
 			return nil, errEndless
 		}
 	}
-	return all, nil
+	if len(all) == 0 {
+		return nil, b.checkUploadExists(ctx, req.Upload)
+	}
+	// SeaweedFS also lists parts that were replaced.
+	slices.SortFunc(all, func(a, b store.Part) int { return cmp.Or(a.Number-b.Number, b.Modified.Compare(a.Modified)) })
+	return slices.CompactFunc(all, func(a, b store.Part) bool { return a.Number == b.Number }), nil
+}
+
+// checkUploadExists is for SeaweedFS, which lists an upload that has gone as one
+// without parts.
+func (b *bucket) checkUploadExists(ctx context.Context, upload store.Upload) error {
+	found, _, err := b.uploadsUnder(ctx, b.whole(upload).Key)
+	if errors.Is(err, store.ErrDenied) {
+		return nil
+	}
+	if err == nil && !slices.ContainsFunc(found, func(u store.Upload) bool { return u.ID == upload.ID }) {
+		return store.ErrNoUpload
+	}
+	return err
 }
 
 func (b *bucket) CompleteUpload(ctx context.Context, req store.CompleteUploadRequest) (err error) {
