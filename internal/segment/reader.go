@@ -59,9 +59,6 @@ func (r *Reader) indexPieces(index StoredIndex) []Piece {
 	return pieces
 }
 
-// InLog reports whether the piece is part of the log.
-func (p Piece) InLog() bool { return p.object == DataName }
-
 // Decode verifies the stored piece at the start of buffer, and leaves the plain
 // bytes there.
 func (r *Reader) Decode(p Piece, buffer *Buffer) error {
@@ -77,7 +74,7 @@ type Download struct {
 	pieces []Piece
 	body   io.ReadCloser
 	// Stored, if set, sees each sound piece before it is decoded.
-	Stored func(Piece, []byte)
+	Stored func([]byte)
 }
 
 // Download starts on pieces, which follow one another in one object.
@@ -89,7 +86,7 @@ func (d *Download) Next(ctx context.Context, buffer *Buffer) error {
 	stored := buffer[:p.Size]
 	err := d.read(ctx, stored)
 	if err == nil && d.Stored != nil && checksum(stored) == p.CRC32C {
-		d.Stored(p, stored)
+		d.Stored(stored)
 	}
 	if err == nil {
 		err = d.reader.Decode(p, buffer)

@@ -1,0 +1,164 @@
+// Package cache reads remote segments through a cache of chunks, and reads
+// ahead of a sequential reader.
+//
+// Everything in it is safe for concurrent use, except a Cursor. Callers get
+// copies, so one that stalls holds nothing. Concurrent misses share one
+// download, which outlives a caller that gives up. What is on disk survives a
+// crash, and is verified whenever it is read.
+package cache
+
+import (
+	"context"
+	"log/slog"
+	"sync/atomic"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/tiercel/tiercel/internal/background"
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/keyring"
+	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/store"
+)
+
+// Options are the arguments of New.
+type Options struct {
+	Bucket  store.Bucket
+	Keyring *keyring.Keyring
+	Budget  *limit.Budget
+	Quota   *limit.Quota
+	// MemoryBytes covers chunks, manifests and pages of chunk tables.
+	MemoryBytes int64
+	// DiskBytes of 0 turns the disk cache off.
+	DiskBytes      int64
+	DiskDir        string
+	ReadAheadBytes int64
+	// Next returns the segment that follows one, without asking the bucket.
+	Next func(*segment.Manifest) (kafka.SegmentID, bool)
+	Log  *slog.Logger
+}
+
+// Cache is a cache over one bucket.
+type Cache struct {
+	options   Options
+	work      *background.Group
+	manifests *shared[kafka.SegmentID, *Segment]
+	pages     *shared[pageKey, segment.Page]
+	chunks    *chunks
+	disk      *disk
+	trails    *lru.Cache[kafka.Partition, *trail]
+
+	hits, misses, diskHits atomic.Int64
+}
+
+type pageKey struct {
+	copy   kafka.ID
+	number int64
+}
+
+// Stats counts chunks, and the bytes held.
+type Stats struct {
+	// Hits were in memory or on their way; DiskHits are among the Misses or
+	// were read ahead.
+	Hits, Misses, DiskHits int64
+	MemoryBytes, DiskBytes int64
+}
+
+// New returns a cache that must be closed.
+func New(options Options) (*Cache, error) {
+	c := &Cache{options: options, work: background.NewGroup()}
+	share := options.MemoryBytes / 16
+	c.manifests = newShared[kafka.SegmentID](c.work, share, (*Segment).weight)
+	c.pages = newShared[pageKey](c.work, share, func(page segment.Page) int64 { return int64(len(page)) + entryOverhead })
+	c.chunks = newChunks(options.MemoryBytes-2*share, options.Budget)
+	c.trails, _ = lru.New[kafka.Partition, *trail](trailPartitions) // fails only for a size below 1
+	var err error
+	c.disk, err = openDisk(options.DiskDir, options.DiskBytes, options.Log)
+	return c, err
+}
+
+// Close ends every download.
+func (c *Cache) Close() { c.work.Stop() }
+
+// Stats returns the counts so far.
+func (c *Cache) Stats() Stats {
+	return Stats{c.hits.Load(), c.misses.Load(), c.diskHits.Load(), c.chunks.size() + c.manifests.size() + c.pages.size(), c.disk.size()}
+}
+
+// Segment is a remote segment that can be read.
+type Segment struct {
+	*segment.Reader
+	cache *Cache
+	// lookingOn is true while the segments after this one are being read ahead.
+	lookingOn atomic.Bool
+}
+
+// entryOverhead is about what keeping any entry costs.
+const entryOverhead = 256
+
+func (s *Segment) weight() int64 {
+	refs := len(s.Pages) + len(s.LeaderEpochs)
+	for _, index := range s.Indexes {
+		refs += len(index.Blocks) + 1
+	}
+	return int64(2048 + 48*refs + len(s.CustomMetadata))
+}
+
+// Open fails with fault.NotFound if the segment does not exist.
+func (c *Cache) Open(ctx context.Context, id kafka.SegmentID) (*Segment, error) {
+	return c.manifests.get(ctx, id, func(ctx context.Context) (*Segment, error) {
+		m, err := segment.ReadManifest(ctx, c.options.Bucket, id)
+		if err != nil {
+			return nil, err
+		}
+		reader, err := segment.Open(c.options.Bucket, m, c.options.Keyring, c.options.Quota)
+		return &Segment{Reader: reader, cache: c}, err
+	})
+}
+
+// Forget makes the next Open of a segment ask the bucket.
+func (c *Cache) Forget(id kafka.SegmentID) { c.manifests.forget(id) }
+
+// explain tells damage from a segment that was deleted or copied anew since its
+// manifest was read.
+func (s *Segment) explain(ctx context.Context, err error) error {
+	if !fault.DataLoss.Has(err) {
+		return err
+	}
+	id := s.SegmentID()
+	s.cache.Forget(id)
+	now, lookErr := segment.ReadManifest(ctx, s.cache.options.Bucket, id)
+	if lookErr != nil {
+		return lookErr
+	}
+	if now.CopyID != s.CopyID {
+		return fault.Unavailable.Errorf("segment %s was replaced while it was read", id)
+	}
+	return err
+}
+
+// page loads the next page too, so that a read across their boundary costs no
+// further request.
+func (s *Segment) page(ctx context.Context, number int64) (segment.Page, error) {
+	return s.cache.pages.get(ctx, pageKey{s.CopyID, number}, func(ctx context.Context) (segment.Page, error) {
+		pages, err := s.ReadPages(ctx, number, 2)
+		if len(pages) == 0 {
+			return nil, s.explain(ctx, err)
+		}
+		if len(pages) > 1 {
+			s.cache.pages.put(pageKey{s.CopyID, number + 1}, pages[1])
+		}
+		return pages[0], nil
+	})
+}
+
+// Seek returns the position of a batch at or shortly before the target.
+func (s *Segment) Seek(ctx context.Context, target segment.Target) (int64, error) {
+	page, err := s.page(ctx, s.PageFor(target))
+	if err != nil {
+		return 0, err
+	}
+	return page.Seek(target), nil
+}

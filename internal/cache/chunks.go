@@ -1,0 +1,202 @@
+package cache
+
+import (
+	"bytes"
+	"sync"
+
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/segment"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+type chunkKey struct {
+	copy kafka.ID
+	// index is zero for the log.
+	index  pb.IndexType
+	number int64
+}
+
+func (k chunkKey) plus(n int) chunkKey {
+	k.number += int64(n)
+	return k
+}
+
+// chunk is a chunk in memory or on its way there.
+type chunk struct {
+	key   chunkKey
+	piece segment.Piece
+	// ready is closed once data or err is set.
+	ready chan struct{}
+	data  []byte
+	err   error
+
+	// The rest is guarded by the table's lock.
+	buffer *segment.Buffer
+	// pins counts the download and the readers that still need data.
+	pins int
+	// charged is what the chunk holds of the budget, until nothing pins it.
+	charged int64
+	cached  bool
+	// ahead is true for a chunk that was read ahead and not yet asked for.
+	ahead bool
+}
+
+// footprint is a whole buffer, unless the chunk is small enough to be moved out.
+func footprint(p segment.Piece) int64 {
+	if p.PlainBytes > segment.ChunkBytes/2 {
+		return segment.BufferBytes
+	}
+	return p.PlainBytes + entryOverhead
+}
+
+// chunks is the table of chunks in memory.
+type chunks struct {
+	budget *limit.Budget
+
+	mu       sync.Mutex
+	arriving map[chunkKey]*chunk
+	cached   *weighted[chunkKey, *chunk]
+	// aheadBytes stays under half the capacity, or read-ahead would evict itself.
+	aheadBytes int64
+}
+
+func newChunks(capacity int64, budget *limit.Budget) *chunks {
+	t := &chunks{budget: budget, arriving: map[chunkKey]*chunk{}}
+	t.cached = newWeighted(capacity, func(c *chunk) int64 { return footprint(c.piece) }, func(_ chunkKey, c *chunk) {
+		c.cached = false
+		t.noLongerAhead(c)
+		t.tidy(c)
+	})
+	return t
+}
+
+func (t *chunks) size() int64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.cached.used
+}
+
+func (t *chunks) noLongerAhead(c *chunk) {
+	if c.ahead {
+		c.ahead = false
+		t.aheadBytes -= footprint(c.piece)
+	}
+}
+
+func (t *chunks) tidy(c *chunk) {
+	if c.pins > 0 {
+		return
+	}
+	if c.charged > 0 {
+		t.budget.Release(c.charged)
+		c.charged = 0
+	}
+	if !c.cached && c.buffer != nil {
+		c.buffer.Free()
+		c.buffer = nil
+	}
+}
+
+// pin returns nil for a chunk that is neither here nor on its way.
+func (t *chunks) pin(key chunkKey) *chunk {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	c, ok := t.cached.Get(key)
+	if !ok {
+		if c = t.arriving[key]; c == nil {
+			return nil
+		}
+	}
+	c.pins++
+	t.noLongerAhead(c)
+	return c
+}
+
+func (t *chunks) unpin(c *chunk) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	c.pins--
+	t.tidy(c)
+}
+
+func (t *chunks) has(key chunkKey) bool { return t.cached.Contains(key) || t.arriving[key] != nil }
+
+// firstMissing returns the first chunk before end that nobody has or fetches.
+func (t *chunks) firstMissing(key chunkKey, end int64) int64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for key.number < end && t.has(key) {
+		key.number++
+	}
+	return key.number
+}
+
+func (t *chunks) claim(key chunkKey, piece segment.Piece, charged int64) *chunk {
+	c := &chunk{key: key, piece: piece, ready: make(chan struct{}), pins: 1, charged: charged}
+	t.arriving[key] = c
+	return c
+}
+
+// claimNeeded claims the first piece, pinned for the caller, and as many of the
+// rest as are missing and fit the budget. It takes over the buffer's worth of
+// budget that the caller acquired.
+func (t *chunks) claimNeeded(first chunkKey, pieces []segment.Piece) []*chunk {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.has(first) {
+		t.budget.Release(segment.BufferBytes)
+		return nil
+	}
+	run := []*chunk{t.claim(first, pieces[0], segment.BufferBytes)}
+	run[0].pins++
+	for i := 1; i < len(pieces) && !t.has(first.plus(i)) && t.budget.TryAcquire(footprint(pieces[i])); i++ {
+		run = append(run, t.claim(first.plus(i), pieces[i], footprint(pieces[i])))
+	}
+	return run
+}
+
+// claimAhead claims the pieces up to one that is not missing, or none: a large
+// request later is cheaper than a small one now.
+func (t *chunks) claimAhead(first chunkKey, pieces []segment.Piece) []*chunk {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var count int
+	var size int64
+	for ; count < len(pieces) && !t.has(first.plus(count)); count++ {
+		size += footprint(pieces[count])
+	}
+	if count == 0 || t.aheadBytes+size > t.cached.capacity/2 || !t.budget.TryAcquire(size) {
+		return nil
+	}
+	t.aheadBytes += size
+	run := make([]*chunk, count)
+	for i := range run {
+		run[i] = t.claim(first.plus(i), pieces[i], footprint(pieces[i]))
+		run[i].ahead = true
+	}
+	return run
+}
+
+// arrive publishes a chunk that buffer holds, or its failure, and takes buffer.
+func (t *chunks) arrive(c *chunk, buffer *segment.Buffer, err error) {
+	if c.err = err; err == nil {
+		c.data = buffer[:c.piece.PlainBytes]
+	}
+	if buffer != nil && (err != nil || footprint(c.piece) < segment.BufferBytes) {
+		c.data = bytes.Clone(c.data)
+		buffer.Free()
+		buffer = nil
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.arriving, c.key)
+	if c.buffer, c.cached = buffer, err == nil; c.cached {
+		t.cached.put(c.key, c)
+	} else {
+		t.noLongerAhead(c)
+	}
+	close(c.ready)
+	c.pins--
+	t.tidy(c)
+}

@@ -1,0 +1,192 @@
+package cache
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/segment"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+// groupChunks is the most chunks in one request.
+const groupChunks = 8
+
+// Cursor reads a segment's log or one of its indexes, for one call.
+type Cursor struct {
+	ctx     context.Context
+	segment *Segment
+	size    int64
+	index   pb.IndexType
+	// indexPieces are all of an index's pieces.
+	indexPieces []segment.Piece
+	// end is where the caller expects to stop.
+	end int64
+	// ahead is how many chunks are read beyond the one in use, whatever end is.
+	ahead   int64
+	visited int64
+}
+
+// Log returns a cursor for a caller that expects to read from start to end. It
+// may read elsewhere too, in smaller requests.
+func (s *Segment) Log(ctx context.Context, start, end int64) *Cursor {
+	end = min(end, s.Size)
+	return &Cursor{ctx: ctx, segment: s, size: s.Size, end: end, ahead: s.noteRead(start, end), visited: -1}
+}
+
+// Index returns a cursor for a whole index, or fault.NotFound.
+func (s *Segment) Index(ctx context.Context, kind pb.IndexType) (*Cursor, error) {
+	pieces, err := s.IndexPieces(kind)
+	c := &Cursor{ctx: ctx, segment: s, index: kind, indexPieces: pieces, visited: -1}
+	for _, piece := range pieces {
+		c.size += piece.PlainBytes
+	}
+	c.end = c.size
+	return c, err
+}
+
+// Size is that of the log or the index.
+func (c *Cursor) Size() int64 { return c.size }
+
+// Expect says that the caller will read on to end.
+func (c *Cursor) Expect(end int64) { c.end = min(max(c.end, end), c.size) }
+
+// ReadAt fills p with verified bytes.
+func (c *Cursor) ReadAt(p []byte, position int64) (int, error) {
+	c.Expect(position + int64(len(p)))
+	for done := 0; done < len(p); {
+		at := position + int64(done)
+		if at >= c.size {
+			return done, io.EOF
+		}
+		n, err := c.copyFrom(at/c.segment.ChunkBytes, at%c.segment.ChunkBytes, p[done:])
+		if done += n; err != nil && !errors.Is(err, errAbandoned) {
+			return done, err
+		}
+	}
+	return len(p), nil
+}
+
+// errAbandoned is the fate of chunks behind a damaged one in their request.
+var errAbandoned = errors.New("download abandoned")
+
+func (c *Cursor) copyFrom(number, skip int64, p []byte) (int, error) {
+	cache := c.segment.cache
+	chunk, counter := cache.chunks.pin(c.key(number)), &cache.hits
+	for chunk == nil {
+		var err error
+		if chunk, err = c.fetch(number); err != nil {
+			return 0, err
+		}
+		counter = &cache.misses
+	}
+	defer cache.chunks.unpin(chunk)
+	if number > c.visited {
+		c.visited = number
+		counter.Add(1)
+		c.readAhead(number)
+	}
+	select {
+	case <-chunk.ready:
+	case <-c.ctx.Done():
+		return 0, c.ctx.Err()
+	}
+	if chunk.err != nil {
+		return 0, chunk.err
+	}
+	return copy(p, chunk.data[skip:]), nil
+}
+
+func (c *Cursor) key(number int64) chunkKey { return chunkKey{c.segment.CopyID, c.index, number} }
+
+// chunksTo returns how many chunks hold the bytes before position.
+func (c *Cursor) chunksTo(position int64) int64 {
+	return (position + c.segment.ChunkBytes - 1) / c.segment.ChunkBytes
+}
+
+// group is the most chunks in one request that a cache of this size can keep.
+func (c *Cursor) group() int64 {
+	return min(max(c.segment.cache.chunks.cached.capacity/(4*c.segment.ChunkBytes), 1), groupChunks)
+}
+
+func (c *Cursor) pieces(first, end int64) ([]segment.Piece, error) {
+	if c.index != 0 {
+		return c.indexPieces[first:end], nil
+	}
+	pieces := make([]segment.Piece, 0, end-first)
+	var page segment.Page
+	for number := first; number < end; number++ {
+		if page == nil || number%c.segment.PageChunks == 0 {
+			var err error
+			if page, err = c.segment.page(c.ctx, number/c.segment.PageChunks); err != nil {
+				return pieces, err
+			}
+		}
+		pieces = append(pieces, c.segment.LogPiece(page, number))
+	}
+	return pieces, nil
+}
+
+// fetch starts the download of a chunk and those wanted after it, and returns
+// it pinned. It returns nil if the chunk came and went meanwhile.
+func (c *Cursor) fetch(number int64) (*chunk, error) {
+	cache := c.segment.cache
+	pieces, err := c.pieces(number, min(number+c.group(), c.horizon(number)))
+	if len(pieces) == 0 {
+		return nil, err
+	}
+	if err := cache.options.Budget.Acquire(c.ctx, segment.BufferBytes); err != nil {
+		return nil, err
+	}
+	run := cache.chunks.claimNeeded(c.key(number), pieces)
+	if run == nil {
+		return cache.chunks.pin(c.key(number)), nil
+	}
+	c.segment.download(run)
+	return run[0], nil
+}
+
+// download fills neighbouring chunks from the disk, and from the first that is
+// not there, with one request.
+func (s *Segment) download(run []*chunk) {
+	cache := s.cache
+	cache.work.Go(func(ctx context.Context) {
+		var download *segment.Download
+		var err error
+		for i, chunk := range run {
+			if err != nil {
+				cache.chunks.arrive(chunk, nil, err)
+				continue
+			}
+			buffer := segment.NewBuffer()
+			err = fault.Catch(func() error {
+				if download == nil {
+					if cache.disk.read(chunk.key, buffer[:chunk.piece.Size], func() error { return s.Decode(chunk.piece, buffer) }) {
+						cache.diskHits.Add(1)
+						return nil
+					}
+					download = s.Download(piecesOf(run[i:]))
+				}
+				if cache.disk != nil {
+					download.Stored = func(stored []byte) { cache.disk.write(chunk.key, stored) }
+				}
+				return s.explain(ctx, download.Next(ctx, buffer))
+			})
+			if cache.chunks.arrive(chunk, buffer, err); fault.DataLoss.Has(err) {
+				err = errAbandoned
+			}
+		}
+		if download != nil {
+			download.Close()
+		}
+	})
+}
+
+func piecesOf(run []*chunk) []segment.Piece {
+	pieces := make([]segment.Piece, len(run))
+	for i, chunk := range run {
+		pieces[i] = chunk.piece
+	}
+	return pieces
+}

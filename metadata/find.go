@@ -1,0 +1,91 @@
+package metadata
+
+import (
+	"bytes"
+
+	bolt "go.etcd.io/bbolt"
+)
+
+// Found is a finished segment, and the offsets that one epoch has in it.
+type Found struct {
+	Segment
+	FirstOffset, LastOffset int64
+}
+
+// spanEntry is an entry of the index by epoch.
+type spanEntry struct {
+	first, last int64
+	segmentKey  []byte
+}
+
+func decodeSpan(p Partition, prefix, key, sealed []byte) (spanEntry, error) {
+	value, err := unseal(key, sealed)
+	if err != nil {
+		return spanEntry{}, err
+	}
+	rest := key[len(prefix):]
+	return spanEntry{int64(be.Uint64(value)), int64(be.Uint64(rest)), segmentKey(p, int64(be.Uint64(value[8:])), string(rest[8:]))}, nil
+}
+
+func (e spanEntry) found(tx *bolt.Tx) (Found, error) {
+	segment, err := segmentAt(tx, e.segmentKey)
+	return Found{segment, e.first, e.last}, err
+}
+
+// Find returns the segment that holds offset in an epoch, and among several the
+// one that reaches furthest. If none does, it returns the epoch's next segment,
+// whose FirstOffset is then higher; and if there is none, ErrNotFound.
+func (s *Store) Find(p Partition, epoch int32, offset int64) (found Found, err error) {
+	err = s.view(func(tx *bolt.Tx) error {
+		summary, err := loadSummary(tx, p)
+		if err != nil {
+			return err
+		}
+		prefix := epochKey(p, epoch)
+		cursor := tx.Bucket(epochsBucket).Cursor()
+		var best *spanEntry
+		key, value := cursor.Seek(be.AppendUint64(bytes.Clone(prefix), uint64(max(offset, 0))))
+		for ; bytes.HasPrefix(key, prefix); key, value = cursor.Next() {
+			entry, err := decodeSpan(p, prefix, key, value)
+			if err != nil {
+				return err
+			}
+			// Entries sort by last offset, so no later one begins early enough.
+			if best != nil && entry.last-summary.MaxSpan >= max(best.first, offset) {
+				break
+			}
+			if best == nil || entry.first <= max(best.first, offset) {
+				best = &entry
+			}
+		}
+		if best == nil {
+			return ErrNotFound
+		}
+		found, err = best.found(tx)
+		return err
+	})
+	return found, err
+}
+
+// Last returns the segment that reaches furthest in an epoch, or ErrNotFound.
+func (s *Store) Last(p Partition, epoch int32) (found Found, err error) {
+	err = s.view(func(tx *bolt.Tx) error {
+		prefix := epochKey(p, epoch)
+		cursor := tx.Bucket(epochsBucket).Cursor()
+		key, value := cursor.Seek(past(prefix))
+		if key == nil {
+			key, value = cursor.Last()
+		} else {
+			key, value = cursor.Prev()
+		}
+		if !bytes.HasPrefix(key, prefix) {
+			return ErrNotFound
+		}
+		entry, err := decodeSpan(p, prefix, key, value)
+		if err == nil {
+			found, err = entry.found(tx)
+		}
+		return err
+	})
+	return found, err
+}

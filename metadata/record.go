@@ -1,0 +1,126 @@
+package metadata
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"hash/crc32"
+	"strconv"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+// Partition names a partition of one incarnation of a topic.
+type Partition struct {
+	Topic   string
+	TopicID string
+	Number  int32
+}
+
+// Segment is a segment's metadata, and what else its manifest told.
+type Segment struct {
+	Metadata *pb.RemoteLogSegmentMetadata
+	// Hosted is true for a segment of a log that a sidecar hosts.
+	Hosted bool
+	// Compacted is true if some offsets in its range have no record.
+	Compacted     bool
+	MaxBatchBytes int64
+	// EpochBefore gave way to the segment's first epoch at EpochBeforeEnd. Both
+	// are 0 if that is unknown.
+	EpochBefore    int32
+	EpochBeforeEnd int64
+}
+
+const (
+	idLength = 22
+
+	flagHosted    = 1
+	flagCompacted = 2
+	// recordHeaderBytes are the flags, MaxBatchBytes, EpochBefore and its end.
+	recordHeaderBytes = 1 + 8 + 4 + 8
+)
+
+var (
+	be         = binary.BigEndian
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+)
+
+// seal adds a checksum of a key and its value, since bbolt has none for data.
+func seal(key, value []byte) []byte {
+	return be.AppendUint32(value, crc32.Update(crc32.Checksum(key, castagnoli), castagnoli, value))
+}
+
+func unseal(key, sealed []byte) ([]byte, error) {
+	end := len(sealed) - 4
+	if end < 0 || be.Uint32(sealed[end:]) != crc32.Update(crc32.Checksum(key, castagnoli), castagnoli, sealed[:end]) {
+		return nil, fmt.Errorf("%w: the record %.300q fails its checksum", ErrDamaged, key)
+	}
+	return sealed[:end], nil
+}
+
+func encodeSegment(key []byte, s Segment) ([]byte, error) {
+	value := make([]byte, 1, 256)
+	if s.Hosted {
+		value[0] |= flagHosted
+	}
+	if s.Compacted {
+		value[0] |= flagCompacted
+	}
+	value = be.AppendUint64(value, uint64(s.MaxBatchBytes))
+	value = be.AppendUint32(value, uint32(s.EpochBefore))
+	value = be.AppendUint64(value, uint64(s.EpochBeforeEnd))
+	value, err := proto.MarshalOptions{}.MarshalAppend(value, s.Metadata)
+	return seal(key, value), err
+}
+
+func decodeSegment(key, sealed []byte) (Segment, error) {
+	value, err := unseal(key, sealed)
+	if err != nil {
+		return Segment{}, err
+	}
+	s := Segment{Metadata: &pb.RemoteLogSegmentMetadata{}}
+	if len(value) < recordHeaderBytes || proto.Unmarshal(value[recordHeaderBytes:], s.Metadata) != nil {
+		return Segment{}, fmt.Errorf("%w: the record %.300q does not decode", ErrDamaged, key)
+	}
+	s.Hosted, s.Compacted = value[0]&flagHosted != 0, value[0]&flagCompacted != 0
+	s.MaxBatchBytes, s.EpochBefore, s.EpochBeforeEnd = int64(be.Uint64(value[1:])), int32(be.Uint32(value[9:])), int64(be.Uint64(value[13:]))
+	return s, nil
+}
+
+func partitionOf(id *pb.RemoteLogSegmentId) Partition {
+	return Partition{id.GetTopic(), id.GetTopicId(), id.GetPartition()}
+}
+
+// topicKey is a prefix of the keys of a topic's partitions; "" gives that of all.
+func topicKey(topic string) []byte {
+	if topic == "" {
+		return nil
+	}
+	return append([]byte(topic), 0)
+}
+
+func (p Partition) key() []byte {
+	return be.AppendUint32(append(topicKey(p.Topic), p.TopicID...), uint32(p.Number))
+}
+
+// parsePartitionKey reads the partition with which key begins.
+func parsePartitionKey(key []byte) Partition {
+	topic, rest, _ := bytes.Cut(key, []byte{0})
+	return Partition{string(topic), string(rest[:idLength]), int32(be.Uint32(rest[idLength:]))}
+}
+
+func segmentKey(p Partition, startOffset int64, id string) []byte {
+	return append(be.AppendUint64(p.key(), uint64(startOffset)), id...)
+}
+
+func epochKey(p Partition, epoch int32) []byte { return be.AppendUint32(p.key(), uint32(epoch)) }
+
+// dirKey is the segment's directory in the bucket, so that both sort alike.
+func dirKey(id *pb.RemoteLogSegmentId) []byte {
+	return []byte(id.GetTopic() + "/" + id.GetTopicId() + "/" + strconv.Itoa(int(id.GetPartition())) + "/" + id.GetId() + "/")
+}
+
+// past returns a key that follows all that begin with prefix.
+func past(prefix []byte) []byte { return append(bytes.Clone(prefix), 0xff) }
