@@ -23,10 +23,6 @@ func checkTogether(c Config) error {
 	if c.Store.KMSKeyID != "" && c.Store.SSE != "sse-kms" {
 		refuse("store.sse.kms.key.id needs store.sse=sse-kms")
 	}
-	storeDir, onDisk := strings.CutPrefix(c.Store.URL, "file://")
-	if onDisk && c.Store.SSE != "" {
-		refuse("store.sse=%s needs an s3:// store.url, not %s", c.Store.SSE, c.Store.URL)
-	}
 
 	// Each of these owns, and may delete, what is in its directory.
 	type owned struct{ key, dir string }
@@ -35,7 +31,7 @@ func checkTogether(c Config) error {
 		dirs = append(dirs, owned{"log.dirs", dir})
 	}
 	dirs = append(dirs, owned{"cache.dir", c.CacheDir})
-	if onDisk {
+	if storeDir, ok := strings.CutPrefix(c.Store.URL, "file://"); ok {
 		dirs = append(dirs, owned{"store.url", storeDir})
 	}
 	for i, a := range dirs {
@@ -68,23 +64,6 @@ func (v view) checkRetention() error {
 		}
 	}
 	return nil
-}
-
-// unusedSettings warns of settings that others make pointless.
-func unusedSettings(v view) []string {
-	var warnings []string
-	c := v.static.config
-	if strings.HasPrefix(c.Store.URL, "file://") {
-		for _, key := range []string{"store.endpoint", "store.region", "store.ca.file", "store.storage.class"} {
-			if v.inForce(byKey[key]).canonical != "" {
-				warnings = append(warnings, fmt.Sprintf("%s is ignored, since store.url is %s and not s3://bucket/prefix", key, c.Store.URL))
-			}
-		}
-	}
-	if c.PprofEnable && c.MetricsListen == "" {
-		warnings = append(warnings, "metrics.pprof.enable is ignored, since metrics.listen is off")
-	}
-	return warnings
 }
 
 func smallSegments(key string, t Topic) []string {

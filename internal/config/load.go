@@ -65,7 +65,9 @@ func Load(sources Sources) (*Static, error) {
 	if err := errors.Join(checkTogether(s.config), static.checkRetention()); err != nil {
 		return nil, err
 	}
-	s.warnings = append(s.warnings, unusedSettings(static)...)
+	if s.config.PprofEnable && s.config.MetricsListen == "" {
+		s.warnings = append(s.warnings, "metrics.pprof.enable is ignored, since metrics.listen is off")
+	}
 	s.warnings = append(s.warnings, smallSegments("log.segment.bytes", s.config.TopicDefaults)...)
 	return s, nil
 }

@@ -1,0 +1,126 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"crypto/aes"
+	"crypto/cipher"
+	"errors"
+	"fmt"
+	"io"
+	"strconv"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+const inputBufferBytes = 1 << 20
+
+// readLines adds a record per line, and never holds one back to wait for more.
+func readLines(to *packer, input io.Reader, raw bool) error {
+	in := bufio.NewReaderSize(&stickyReader{Reader: input}, inputBufferBytes)
+	if !raw {
+		in = decodeByteOrderMark(in)
+	}
+	limit, _ := to.limits.tightest()
+	for number := int64(1); ; number++ {
+		if waiting, _ := in.Peek(in.Buffered()); bytes.IndexByte(waiting, '\n') < 0 {
+			if err := to.flush(true); err != nil {
+				return err
+			}
+		}
+		line, err := readLine(in, limit)
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return fmt.Errorf("reading line %d: %w", number, err)
+		}
+		line, ended := bytes.CutSuffix(line, []byte("\n"))
+		if ended && !raw {
+			line = bytes.TrimSuffix(line, []byte("\r"))
+		}
+		if err := to.add(line, true); err != nil {
+			return fmt.Errorf("line %d: %w", number, err)
+		}
+	}
+}
+
+// stickyReader repeats its first error. A terminal reports its end only once.
+type stickyReader struct {
+	io.Reader
+	err error
+}
+
+func (r *stickyReader) Read(p []byte) (n int, err error) {
+	if r.err == nil {
+		n, r.err = r.Reader.Read(p)
+	}
+	return n, r.err
+}
+
+// decodeByteOrderMark drops a mark, and turns UTF-16 into UTF-8. It waits for
+// more than one byte only if that byte could start a mark.
+func decodeByteOrderMark(in *bufio.Reader) *bufio.Reader {
+	if first, _ := in.Peek(1); len(first) == 0 || first[0] < 0xef {
+		return in
+	}
+	return bufio.NewReaderSize(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), inputBufferBytes)
+}
+
+// readLine returns a line with its ending, or just enough of it to pass limit.
+// The result is valid until the next read.
+func readLine(in *bufio.Reader, limit int64) ([]byte, error) {
+	line, err := in.ReadSlice('\n')
+	if errors.Is(err, bufio.ErrBufferFull) {
+		line = bytes.Clone(line)
+	}
+	for errors.Is(err, bufio.ErrBufferFull) {
+		if int64(len(line)) > limit {
+			return line, nil
+		}
+		var more []byte
+		more, err = in.ReadSlice('\n')
+		line = append(line, more...)
+	}
+	if errors.Is(err, io.EOF) && len(line) > 0 {
+		return line, nil
+	}
+	return line, err
+}
+
+// generateRecords adds values of one size until they sum to at least total. Each
+// is its number, from 0, and a space, then noise that is the same in every run.
+// No value holds a line ending, so consume prints each on one line.
+func generateRecords(to *packer, total, recordSize int64) error {
+	limit, _ := to.limits.tightest()
+	value := make([]byte, min(recordSize, limit+1))
+	if err := to.checkSize(value); err != nil {
+		return fmt.Errorf("--record-size %d: %w", recordSize, err)
+	}
+	// AES is the fastest source of noise in the standard library.
+	block, err := aes.NewCipher(make([]byte, 16))
+	if err != nil {
+		return err
+	}
+	noise := cipher.NewCTR(block, make([]byte, aes.BlockSize))
+	var prefix []byte
+	for number, left := int64(0), total; left > 0; number, left = number+1, left-recordSize {
+		noise.XORKeyStream(value, value)
+		replaceByte(value, '\n', 'n')
+		replaceByte(value, '\r', 'r')
+		prefix = append(strconv.AppendInt(prefix[:0], number, 10), ' ')
+		copy(value, prefix)
+		if err := to.add(value, false); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func replaceByte(b []byte, old, with byte) {
+	for i := bytes.IndexByte(b, old); i >= 0; i = bytes.IndexByte(b, old) {
+		b[i] = with
+		b = b[i+1:]
+	}
+}
