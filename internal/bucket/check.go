@@ -32,7 +32,7 @@ type Report struct {
 func Check(ctx context.Context, b store.Bucket, options Options) (Report, error) {
 	p := probe{bucket: b, key: probePrefix + rand.Text(), content: []byte(rand.Text())}
 	if _, err := b.List(ctx, store.ListRequest{Prefix: probePrefix}); err != nil {
-		return Report{}, diagnose(err, "s3:ListBucket", options)
+		return Report{}, diagnose(ctx, err, "s3:ListBucket", options)
 	}
 	if options.ReadOnly {
 		return Report{}, nil
@@ -51,7 +51,7 @@ func Check(ctx context.Context, b store.Bucket, options Options) (Report, error)
 	} {
 		if err := step.run(ctx); err != nil {
 			p.cleanUp(ctx)
-			return Report{}, diagnose(err, step.permission, options)
+			return Report{}, diagnose(ctx, err, step.permission, options)
 		}
 	}
 	if w, ok := b.(*wrapped); ok {

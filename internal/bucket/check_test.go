@@ -165,6 +165,7 @@ func TestOpenNamesTheBadSetting(t *testing.T) {
 		{Options{URL: url, Endpoint: "http://me:hunter2@127.0.0.1"}, settingEndpoint},
 		{Options{URL: url, Endpoint: endpoint + "/bucket"}, "takes no path"},
 		{Options{URL: url, Region: "eu west"}, settingRegion},
+		{Options{URL: url, Region: "my_site"}, "use the minio driver"},
 		{Options{URL: url, SSE: "yes"}, settingSSE},
 		{Options{URL: url, KMSKeyID: "key"}, "store.sse=sse-kms"},
 		{Options{URL: url, StorageClass: "DEEP_ARCHIVE"}, "cannot be read"},

@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/url"
 	"strings"
+	"time"
 
 	"github.com/tiercel/tiercel/store"
 )
@@ -19,8 +21,8 @@ type refusal interface {
 }
 
 // diagnose says what to do about a failed probe, which needed permission.
-func diagnose(err error, permission string, o Options) error {
-	if advice := endpointAdvice(err, o); advice != "" {
+func diagnose(ctx context.Context, err error, permission string, o Options) error {
+	if advice := endpointAdvice(ctx, err, o); advice != "" {
 		// Not wrapped: waiting will not help, whatever the driver made of it.
 		return fmt.Errorf("%s: %s", advice, strings.Replace(err.Error(), store.ErrUnavailable.Error()+": ", "", 1))
 	}
@@ -42,7 +44,7 @@ func where(o Options) string {
 	return "the store at " + quote(o.Endpoint)
 }
 
-func endpointAdvice(err error, o Options) string {
+func endpointAdvice(ctx context.Context, err error, o Options) string {
 	endpoint := settingEndpoint + " " + quote(o.Endpoint)
 	if o.Endpoint == "" {
 		endpoint = fmt.Sprintf("the endpoint that %s and the AWS configuration give", settingRegion)
@@ -59,14 +61,30 @@ func endpointAdvice(err error, o Options) string {
 	text := err.Error()
 	reply, isReply := errors.AsType[refusal](err)
 	switch {
-	// How Go and nginx answer plain HTTP on a TLS port, and a TLS alert read as HTTP.
-	case strings.Contains(text, "HTTPS server"), strings.Contains(text, "plain HTTP request"), strings.Contains(text, `"\x15\x03`):
+	case (!isReply || reply.ErrorCode() == "NotS3") && speaksTLS(ctx, o.Endpoint):
 		return endpoint + " wants TLS; try https://"
 	case strings.Contains(text, "malformed HTTP"), strings.Contains(text, "must be made to API port"),
 		isReply && reply.ErrorCode() == "NotS3" && !errors.Is(err, store.ErrUnavailable):
 		return endpoint + " is not an S3 API; check the scheme and the port (MinIO's API is on 9000, its console on 9001)"
 	}
 	return ""
+}
+
+// speaksTLS tries a handshake with an http:// endpoint. A TLS port has no one
+// way of answering plain HTTP, and often just resets the connection.
+func speaksTLS(ctx context.Context, endpoint string) bool {
+	u, err := url.Parse(endpoint)
+	if err != nil || u.Scheme != "http" || u.Port() == "" {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	conn, err := new(tls.Dialer).DialContext(ctx, "tcp", u.Host)
+	if err == nil {
+		conn.Close()
+	}
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	return err == nil || untrusted
 }
 
 func advice(err error, permission string, o Options) string {

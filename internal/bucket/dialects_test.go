@@ -127,14 +127,14 @@ func compress(reply *http.Response) {
 }
 
 func TestPathStyleStoreInItsOwnRegionBehindACompressingProxy(t *testing.T) {
-	onServer(t, testenv.OwnMinIOInRegion(t, "basement_1").S3, func(t *testing.T, r *rig) {
+	onServer(t, testenv.OwnMinIOInRegion(t, "basement-1").S3, func(t *testing.T, r *rig) {
 		r.options.Region = "eu-west-1"
 		r.reopen()
 		_, err := r.check()
-		require.ErrorContains(t, err, "set store.region=basement_1")
+		require.ErrorContains(t, err, "set store.region=basement-1")
 
 		// A host name, before which an SDK would put the bucket's.
-		r.options.Region, r.options.Endpoint = "basement_1", strings.Replace(r.proxy.URL, "127.0.0.1", "localhost", 1)
+		r.options.Region, r.options.Endpoint = "basement-1", strings.Replace(r.proxy.URL, "127.0.0.1", "localhost", 1)
 		r.reopen()
 		r.proxy.SetHook(func(req request) fault {
 			assert.True(t, strings.HasPrefix(req.HTTP.URL.Path, "/"+r.server.Bucket), req.HTTP.URL)

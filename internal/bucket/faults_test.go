@@ -192,6 +192,7 @@ func TestStalledTransfersAreTriedAgain(t *testing.T) {
 		b.options.Observe = func(operation string, _ int64, _ time.Duration, err error) {
 			if errors.Is(err, errStalled) && errors.Is(err, store.ErrUnavailable) {
 				stalled, b.options.StallTimeout = append(stalled, operation), time.Minute
+				r.proxy.SetHook(nil)
 			}
 		}
 		stall := func(operation string, after int64) {
@@ -229,10 +230,22 @@ func TestDriversReportProgress(t *testing.T) {
 	})
 }
 
-// The leak check in TestMain sees any connection that these leave open.
+func openDescriptors() int {
+	dir, err := os.Open("/dev/fd")
+	if err != nil {
+		panic(err)
+	}
+	defer dir.Close()
+	names, _ := dir.Readdirnames(-1)
+	return len(names)
+}
+
 func TestAbandonedGetsReleaseTheirConnections(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, r *rig) {
+		r.options.Endpoint = r.server.Endpoint
+		r.reopen()
 		require.NoError(t, r.put("key", random(1<<20)))
+		before := openDescriptors()
 		for i := range 20 {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
@@ -245,6 +258,7 @@ func TestAbandonedGetsReleaseTheirConnections(t *testing.T) {
 			}
 			require.NoError(t, body.Close())
 		}
+		require.Eventually(t, func() bool { return openDescriptors() <= before }, 30*time.Second, 10*time.Millisecond)
 	})
 }
 

@@ -1,10 +1,15 @@
 package testenv
 
 import (
+	"fmt"
 	"io"
 	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/minio/minio-go/v7"
 	"github.com/stretchr/testify/require"
@@ -75,4 +80,52 @@ func TestProxyCountsAndBreaks(t *testing.T) {
 
 	always(SlowDown())
 	require.Equal(t, "SlowDown", minio.ToErrorResponse(put(t, s, "key", "x")).Code)
+}
+
+func TestWithoutMinIOATestSkipsLoudlyAndFailsInCI(t *testing.T) {
+	skips := filepath.Join(t.TempDir(), "skips")
+	bare := func(env ...string) (string, error) {
+		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestProxyCountsAndBreaks$")
+		cmd.Env = append(env, "PATH="+t.TempDir(), "TIERCEL_TEST_SKIPS="+skips)
+		output, err := cmd.CombinedOutput()
+		return string(output), err
+	}
+	output, err := bare()
+	require.NoError(t, err, output)
+	recorded, err := os.ReadFile(skips)
+	require.NoError(t, err)
+	require.Contains(t, string(recorded), "SKIPPED TestProxyCountsAndBreaks: needs MinIO")
+	output, err = bare("CI=true")
+	require.Error(t, err)
+	require.Contains(t, output, "CI must run every test")
+}
+
+func TestMinIOAndItsDataGoWithAKilledTestProcess(t *testing.T) {
+	const variable = "TIERCEL_TEST_DOOMED"
+	if os.Getenv(variable) != "" {
+		server := OwnMinIO(t)
+		fmt.Println(strings.TrimPrefix(server.Endpoint, "http://"), server.dir)
+		time.Sleep(time.Minute)
+		return
+	}
+	Tool(t, "minio", "minio-server")
+	child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+	child.Env = append(os.Environ(), variable+"=1")
+	output, err := child.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, child.Start())
+	var address, dir string
+	_, err = fmt.Fscanln(output, &address, &dir)
+	require.NoError(t, err)
+	require.DirExists(t, dir)
+	require.NoError(t, child.Process.Kill())
+	require.Error(t, child.Wait())
+	require.Eventually(t, func() bool {
+		conn, err := net.Dial("tcp", address)
+		if err == nil {
+			conn.Close()
+		}
+		_, statErr := os.Stat(dir)
+		return err != nil && statErr != nil
+	}, 30*time.Second, 50*time.Millisecond)
 }

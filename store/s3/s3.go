@@ -4,9 +4,11 @@ package s3
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
+	"strings"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
@@ -27,6 +29,9 @@ func Open(ctx context.Context, config store.S3Config) (store.Bucket, error) {
 		return nil, err
 	}
 	config = session.Config
+	if strings.Contains(config.Region, "_") {
+		return nil, fmt.Errorf("the AWS SDK refuses the underscore in region %q: use the minio driver", config.Region)
+	}
 	api := s3.New(s3.Options{
 		Region:       config.Region,
 		BaseEndpoint: optional(config.Endpoint),

@@ -85,6 +85,9 @@ func (r *reader) Read(p []byte) (n int, err error) {
 	if r.remaining == 0 {
 		return 0, io.EOF
 	}
+	if err := r.ctx.Err(); err != nil {
+		return 0, err
+	}
 	if r.remaining == unknown {
 		if n, err = r.body.Read(p); errors.Is(err, io.EOF) {
 			r.remaining = 0
