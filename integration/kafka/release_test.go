@@ -1,0 +1,128 @@
+// Package kafka_test runs Tiercel with real Apache Kafka: brokers, clients, log
+// code and tools, from the jars that Maven resolves into java/target.
+//
+// The tests use the newest supported release. TIERCEL_TEST_KAFKA=all adds the
+// oldest, and makes the two-broker cluster a mixed one; a version number picks
+// one. TIERCEL_TEST_KAFKA_LOGS names a directory that keeps every process's log.
+package kafka_test
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/tiercel/tiercel/internal/testenv"
+)
+
+// release is a version of Kafka. Each minor version needs a Release.java.
+type release string
+
+const oldest, newest release = "4.0.2", "4.4.0"
+
+// quickJVM starts fast and stays small, at the price of peak speed.
+var quickJVM = []string{"-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"}
+
+// releases returns those under test, oldest first, with their jars in place.
+func releases(t testing.TB) []release {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("starts JVMs: run without -short")
+	}
+	for _, program := range []string{"java", "javac", "mvn"} {
+		if _, err := exec.LookPath(program); err != nil {
+			testenv.Missing(t, "a JDK (17 or later) and Maven")
+		}
+	}
+	chosen := []release{cmp.Or(release(os.Getenv("TIERCEL_TEST_KAFKA")), newest)}
+	if chosen[0] == "all" {
+		chosen = []release{oldest, newest}
+	}
+	for _, r := range chosen {
+		once, _ := prepared.LoadOrStore(r, sync.OnceValue(r.prepare))
+		require.NoError(t, once.(func() error)())
+	}
+	return chosen
+}
+
+var prepared sync.Map
+
+func eachRelease(t *testing.T, test func(*testing.T, release)) {
+	for _, r := range releases(t) {
+		t.Run(string(r), func(t *testing.T) { test(t, r) })
+	}
+}
+
+func (r release) minor() string { return strings.TrimSuffix(string(r), filepath.Ext(string(r))) }
+
+func (r release) path(name string) string { return javaPath("target", string(r), name) }
+
+func (r release) libs() string { return r.path("libs/*") }
+
+func javaPath(names ...string) string {
+	return filepath.Join(testenv.ModuleDir(), "integration", "kafka", "java", filepath.Join(names...))
+}
+
+// prepare resolves the release's jars and compiles the driver against them.
+func (r release) prepare() error {
+	err := remake(r.path("resolved"), []string{javaPath("pom.xml")},
+		"mvn", "--batch-mode", "--quiet", "--file", javaPath(), "-Dkafka.version="+string(r))
+	if err != nil {
+		return err
+	}
+	sources, err := filepath.Glob(javaPath("src", "*.java"))
+	if err != nil {
+		return err
+	}
+	sources = append(sources, javaPath(r.minor(), "Release.java"))
+	javac := []string{"javac", "-Xlint:all,-path,-classfile", "-Werror", "-proc:none", "-cp", r.libs(), "-d", r.path("classes")}
+	return remake(r.path("compiled"), sources, append(javac, sources...)...)
+}
+
+var pluginJar = sync.OnceValues(func() (string, error) {
+	plugin := filepath.Join(testenv.ModuleDir(), "plugin")
+	sources, err := filepath.Glob(filepath.Join(testenv.ModuleDir(), "proto", "tiercel", "v1", "*.proto"))
+	if err != nil {
+		return "", err
+	}
+	sources = append(sources, filepath.Join(plugin, "pom.xml"), filepath.Join(plugin, "src", "main"))
+	jar := filepath.Join(plugin, "target", "tiercel-kafka.jar")
+	return jar, remake(jar, sources, "mvn", "--batch-mode", "--quiet", "--file", plugin, "-Dmaven.test.skip", "package")
+})
+
+// remake runs a command unless target is newer than everything under sources.
+// If the command does not write target, it becomes an empty stamp.
+func remake(target string, sources []string, command ...string) error {
+	if built, err := os.Stat(target); err == nil {
+		for _, source := range sources {
+			err = errors.Join(err, filepath.Walk(source, func(_ string, info fs.FileInfo, err error) error {
+				if err == nil && info.ModTime().After(built.ModTime()) {
+					return errors.New("stale")
+				}
+				return err
+			}))
+		}
+		if err == nil {
+			return nil
+		}
+	}
+	if err := os.RemoveAll(target); err != nil {
+		return err
+	}
+	if output, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w\n%s", strings.Join(command, " "), err, output)
+	}
+	stamp, err := os.OpenFile(target, os.O_CREATE|os.O_WRONLY, 0o600)
+	if err != nil {
+		return err
+	}
+	return stamp.Close()
+}

@@ -1,0 +1,225 @@
+package kafka_test
+
+import (
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/tiercel/tiercel/internal/testenv"
+)
+
+// multipart makes a segment of largeSegments go up in three parts.
+const multipart, largeSegments = "store.upload.part.bytes=5MiB", "segment.bytes=12582912"
+
+func TestKafkaReadsTieredHistory(t *testing.T) {
+	eachRelease(t, func(t *testing.T, r release) {
+		store, c := newBucket(t), newCluster(t, r)
+		b := c.brokers[0]
+		// Less than Kafka reads in a fetch, so that every stream has to continue.
+		s := beside(b, store, "fetch.max.bytes=300000")
+		c.start()
+		topicID := c.createTiered("history")
+		h := history{}
+		c.produceMixed("history", h)
+
+		// The broker has started with no sidecar. The first one has no store.
+		unset := newProcess(t, "sidecar-without-a-store")
+		serve := store.tiercel(nil)
+		serve.Args = []string{serve.Path, "serve", "--set", "listen=" + s.address, "--set", "segment.roots=" + b.dir}
+		unset.run(serve)
+		b.awaitLog("the sidecar is on its default store")
+		require.Zero(t, c.offsets("history").localStart)
+		unset.stop()
+		s.start()
+
+		// This transaction starts in a remote segment and aborts in the local one.
+		straddling := c.produce("history", 10, 1000, "transaction=straddling")
+		h.addAborted(straddling)
+		h.add(c.produce("history", 2500, 1000))
+		c.do("abort", "straddling")
+		h.add(c.produce("history", 1, 10))
+		c.awaitMarkers("history", h)
+		local := c.awaitTiered(b, "history")
+		require.Greater(t, local.localStart, straddling[9].offset)
+		require.Len(t, glob(t, b.partitionDir("history"), "*.txnindex"), 1, "the abort is local")
+		c.requireHistory("history", h)
+
+		all := h[uncommitted]
+		for i := 0; i < len(all); i += len(all) / 7 {
+			require.Equal(t, all[i].offset, c.seek("history", all[i].timestamp))
+			require.Equal(t, all[i].offset, c.seek("history", all[i].timestamp-1))
+		}
+		middle := h[committed][len(h[committed])/3:]
+		requireSame(t, middle, c.consume("history", committed, middle[0].offset), "from the middle")
+
+		c.tierAll("history")
+		c.requireHistory("history", h)
+		s.requireConsume("history", h)
+
+		var listed []string
+		var next int64
+		for _, segment := range s.segments("history") {
+			require.Equal(t, "REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED", segment.State)
+			require.Equal(t, topicID, segment.RemoteLogSegmentID.TopicID)
+			require.Equal(t, next, segment.StartOffset)
+			next = segment.EndOffset + 1
+			listed = append(listed, segment.RemoteLogSegmentID.ID)
+		}
+		require.Equal(t, local.end, next)
+		requireSame(t, b.copiedSegments(), listed, "the broker's segments and grpcurl's")
+	})
+}
+
+func TestKafkaTiersThroughCrashesAndOutages(t *testing.T) {
+	eachRelease(t, func(t *testing.T, r release) {
+		store, c := newBucket(t), newCluster(t, r)
+		b := c.brokers[0]
+		s := beside(b, store, multipart)
+		b.set("rsm.config.request.timeout.ms=5000", "rsm.config.copy.timeout.ms=15000")
+		s.start()
+		c.start()
+		c.createTiered("faults", largeSegments)
+
+		t.Log("kill -9 during a copy")
+		copying := store.stall(laterParts)
+		want := c.produce("faults", 2600, 10_000)
+		interrupted := segmentOf(receive(t, "a copy", copying))
+		s.kill()
+		store.stall(nil)
+		s.start()
+		c.awaitTiered(b, "faults")
+		require.Equal(t, interrupted, b.copiedSegments()[0], "the copy keeps its id")
+
+		t.Log("kill -9 during a read")
+		second := b.copiedSegments()[1]
+		reading := store.stall(func(r testenv.Request) bool {
+			return r.Operation == "Get" && strings.HasSuffix(r.Key, second+"/segment.log")
+		})
+		consumed := c.consumeInBackground("faults")
+		receive(t, "a read", reading)
+		s.kill()
+		store.stall(nil)
+		s.start()
+		requireSame(t, want, consumed(), "read through a crash")
+
+		t.Log("an outage of the store that outlasts the plugin's patience")
+		before := c.offsets("faults").localStart
+		s.stop()
+		s.start()
+		store.Stop()
+		want = append(want, c.produce("faults", 1300, 10_000)...)
+		consumed = c.consumeInBackground("faults")
+		b.awaitLog("Tiercel cannot read")
+		b.awaitLog("Tiercel cannot copy")
+		require.Len(t, glob(t, b.partitionDir("faults"), "*.log"), 2, "what is not tiered stays")
+		store.Start()
+		requireSame(t, want, consumed(), "read through an outage")
+		require.Greater(t, c.awaitTiered(b, "faults").localStart, before)
+		requireSame(t, want, c.consume("faults", uncommitted, 0), "after the outage")
+
+		await(t, "the failed copy to be cleared away", func() error {
+			keys, uploads := store.keys("faults"), store.unfinishedUploads()
+			return unless(len(keys) == 3*len(b.copiedSegments()) && len(uploads) == 0, append(keys, uploads...))
+		})
+	})
+}
+
+func TestKafkaDeletesLeaveNothing(t *testing.T) {
+	eachRelease(t, func(t *testing.T, r release) {
+		store, c := newBucket(t), newCluster(t, r)
+		b := c.brokers[0]
+		s := beside(b, store, multipart)
+		s.address = "unix://" + socketPath(t)
+		b.set("rsm.config.address=" + s.address)
+		s.start()
+		c.start()
+		records := map[string][]record{}
+		for _, topic := range []string{"expired", "deleted", "turned-off", "kept"} {
+			c.createTiered(topic)
+			records[topic] = c.produce(topic, 600, 10_000)
+		}
+		for topic := range records {
+			c.awaitTiered(b, topic)
+			require.NotEmpty(t, store.keys(topic))
+		}
+
+		t.Log("retention by size, then by time")
+		whole := len(store.keys("expired"))
+		c.do("alter", "expired", "retention.bytes=3145728")
+		await(t, "segments to expire", func() error {
+			left := store.keys("expired")
+			return unless(len(left) <= whole-2*3, left)
+		})
+		start := c.awaitOffsets("expired", "the start to move", func(o offsets) bool { return o.start > 0 }).start
+		requireSame(t, records["expired"][start:], c.consume("expired", uncommitted, start), "what retention left")
+		c.do("alter", "expired", "retention.ms=1000")
+		store.awaitEmpty("expired")
+
+		t.Log("deleting a topic, and turning its tiering off")
+		c.do("delete", "deleted")
+		store.awaitEmpty("deleted")
+		c.do("alter", "turned-off", "remote.storage.enable=false", "remote.log.delete.on.disable=true")
+		store.awaitEmpty("turned-off")
+
+		t.Log("deleting a topic with a copy in flight and the store down")
+		c.createTiered("unlucky", largeSegments)
+		c.produce("unlucky", 2600, 10_000)
+		c.awaitTiered(b, "unlucky")
+		copying := store.stall(laterParts)
+		c.produce("unlucky", 1300, 10_000)
+		receive(t, "a copy", copying)
+		require.NotEmpty(t, store.unfinishedUploads())
+		store.Stop()
+		store.stall(nil)
+		c.do("delete", "unlucky")
+		// The broker deletes on the thread that applies metadata, so it is done once it knows this topic.
+		c.create("later")
+		s.kill()
+		s.start()
+		store.Start()
+		store.awaitEmpty("unlucky")
+
+		requireSame(t, records["kept"], c.consume("kept", uncommitted, 0), "a topic that was left alone")
+	})
+}
+
+func (b *broker) awaitLog(text string) {
+	b.t.Helper()
+	await(b.t, b.name+" to log "+text, func() error { return unless(strings.Contains(b.log(), text), "no such line") })
+}
+
+var copiedLine = regexp.MustCompile(`Copied \d+\.log to remote storage with segment-id: .*\bid=([\w-]{22})`)
+
+// copiedSegments returns the ids of the copies that the broker has recorded as finished.
+func (b *broker) copiedSegments() (ids []string) {
+	for _, match := range copiedLine.FindAllStringSubmatch(b.log(), -1) {
+		ids = append(ids, match[1])
+	}
+	return ids
+}
+
+// consumeInBackground has the driver to itself until wait is called.
+func (d *driver) consumeInBackground(topic string) (wait func() []record) {
+	var lines []string
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		lines, err = d.try("consume", topic, uncommitted, "0")
+		done <- err
+	}()
+	return func() []record {
+		require.NoError(d.t, receive(d.t, "the consumer", done))
+		return parseRecords(d.t, lines)
+	}
+}
+
+// socketPath is short, as a socket's must be.
+func socketPath(t testing.TB) string {
+	dir, err := os.MkdirTemp("", "tiercel")
+	require.NoError(t, err)
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	return dir + "/socket"
+}
