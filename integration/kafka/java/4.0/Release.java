@@ -46,6 +46,11 @@ final class Release {
         VerificationGuard.SENTINEL);
   }
 
+  /** Closes a log as a broker does when it stops. */
+  static void close(UnifiedLog log) {
+    log.close();
+  }
+
   static void dumpLog(String[] args) {
     kafka.tools.DumpLogSegments.main(args);
   }

@@ -34,6 +34,12 @@ final class Release {
     log.appendAsLeader(MemoryRecords.readableRecords(batch), 0);
   }
 
+  /** Closes a log as a broker does when it stops. */
+  static void close(UnifiedLog log) {
+    log.prepareActiveSegmentForClose();
+    log.close();
+  }
+
   static void dumpLog(String[] args) throws Exception {
     DumpLogSegments.main(args);
   }

@@ -37,7 +37,7 @@ final class Logs {
     }
     log.flush(false);
     System.out.println(System.nanoTime() - began);
-    log.close();
+    Release.close(log);
   }
 
   /** Recovers a log as after a crash, and prints its records but for transaction markers. */
@@ -50,7 +50,7 @@ final class Logs {
         }
       }
     }
-    log.close();
+    Release.close(log);
   }
 
   /** Recovers a log as after a crash, and prints the nanoseconds and its end offset. */
@@ -58,6 +58,6 @@ final class Logs {
     long began = System.nanoTime();
     var log = Release.open(new File(dir), new LogConfig(Map.of()), false);
     System.out.println(System.nanoTime() - began + " " + log.logEndOffset());
-    log.close();
+    Release.close(log);
   }
 }
