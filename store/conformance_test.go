@@ -124,8 +124,12 @@ func listings(t *testing.T, b, other handle) {
 	for _, key := range all[3:5] {
 		require.NoError(t, b.Delete(t.Context(), store.DeleteRequest{Key: key}))
 	}
-	_, prefixes = other.list("a/", true)
-	require.Empty(t, prefixes)
+	keys, _ = other.list("a/b/", true)
+	require.Empty(t, keys)
+	// SeaweedFS goes on listing a prefix that has been emptied.
+	if _, prefixes = other.list("a/", true); !onSeaweedFS(t) {
+		require.Empty(t, prefixes)
+	}
 }
 
 func oddKeys(t *testing.T, b, _ handle) {

@@ -84,7 +84,8 @@ type ListRequest struct {
 // Listing is one page of keys.
 type Listing struct {
 	Objects []Object
-	// Prefixes are whole, and end in a slash.
+	// Prefixes are whole, and end in a slash. Some stores also report prefixes
+	// whose last object has been deleted.
 	Prefixes []string
 	// Next is empty on the last page.
 	Next string

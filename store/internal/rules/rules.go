@@ -1,5 +1,5 @@
-// Package rules holds the checks on requests that every driver makes, so that
-// all drivers refuse the same things in the same words. It keeps no state.
+// Package rules holds the checks on requests and their bodies that every driver
+// makes, so that all refuse the same things in the same words. It keeps no state.
 package rules
 
 import (

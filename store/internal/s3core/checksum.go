@@ -69,9 +69,12 @@ func (b *bucket) sendChecked(ctx context.Context, d *dialect, source *io.Section
 			return err
 		}
 		etag = strings.Trim(x.reply.Header.Get("ETag"), `"`)
-		if withCRC && x.reply.Header.Get("X-Amz-Checksum-Crc32c") == payload.CRC32C {
+		switch {
+		case !withCRC || source.Size() == 0:
+			// Such a reply says nothing about the store.
+		case x.reply.Header.Get("X-Amz-Checksum-Crc32c") == payload.CRC32C:
 			b.confirmsCRC.Store(true)
-		} else if withCRC {
+		default:
 			d.ignored.Store(true)
 			unconfirmed = digest == ""
 		}

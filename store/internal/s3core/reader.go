@@ -41,8 +41,8 @@ type reader struct {
 // seek works out which bytes the reply holds, and moves to the first one wanted.
 func (r *reader) seek(req store.GetRequest) (err error) {
 	reply := r.exchange.reply
-	if kind := reply.Header.Get("Content-Type"); reply.ContentLength == 0 && (kind == "httpd/unix-directory" || kind == "application/x-directory") {
-		// SeaweedFS serves a prefix as an empty object.
+	if reply.ContentLength == 0 && r.ETag() == `""` {
+		// This is how SeaweedFS serves a key that is only a prefix of others.
 		return store.ErrNotFound
 	}
 	if contentRange := reply.Header.Get("Content-Range"); reply.StatusCode != http.StatusOK || contentRange != "" {
