@@ -1,6 +1,7 @@
 package config
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -48,6 +49,11 @@ func decodeAltered(content []byte) (file alteredFile, err error) {
 		return file, fmt.Errorf("it has format version %d, and this release reads version %d", file.Version, Version)
 	}
 	if err != nil {
+		return file, err
+	}
+	strict := json.NewDecoder(bytes.NewReader(content))
+	strict.DisallowUnknownFields()
+	if err := strict.Decode(&file); err != nil {
 		return file, err
 	}
 	if file.Broker, err = applyChanges(false, nil, file.Broker, nil); err != nil {
