@@ -26,7 +26,7 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	near := beside(survivor, store)
 	serverCert, serverKey := selfSigned(t, "sidecar")
 	brokerCert, brokerKey := selfSigned(t, "broker")
-	far := newSidecar(store, "sidecar-of-"+victim.name, "tls.cert.file="+serverCert, "tls.key.file="+serverKey,
+	far := newSidecar(t, store, "sidecar-of-"+victim.name, "tls.cert.file="+serverCert, "tls.key.file="+serverKey,
 		"tls.client.ca.file="+brokerCert, "auth.write.identities=broker")
 	victim.tierThrough(far.address)
 	victim.set("rsm.config.shared.disk=false", "rsm.config.tls.ca.file="+serverCert,
@@ -71,12 +71,12 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	for _, dir := range []string{victim.dir, survivor.dir, far.dir, near.dir} {
 		require.NoError(t, os.RemoveAll(dir))
 	}
-	reader := newSidecar(store, "reader", "store.read.only=true")
+	reader := newSidecar(t, store, "reader", "store.read.only=true")
 	reader.start()
 	reader.requireConsume("orders", h)
 	output(t, store.tiercel([]string{"verify", "--deep"}))
 	for _, r := range all {
-		requireRestores(t, r, store, h)
+		t.Run("restored to "+string(r), func(t *testing.T) { requireRestores(t, r, store, h) })
 	}
 }
 
@@ -84,6 +84,8 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 func requireRestores(t *testing.T, r release, store *bucket, restored history) {
 	c := newCluster(t, r)
 	b := c.brokers[0]
+	s := beside(b, store, "store.url=s3://"+store.Bucket+"/rebuilt-"+string(r))
+	s.start()
 	c.start()
 	topicID := c.create("orders")
 	b.stop()
@@ -94,10 +96,11 @@ func requireRestores(t *testing.T, r release, store *bucket, restored history) {
 
 	h := maps.Clone(restored)
 	h.add(c.produce("orders", 10, 100))
+	c.do("alter", "orders", "remote.storage.enable=true")
+	c.tierAll("orders")
 	c.requireHistory("orders", h)
 	middle := h[uncommitted][len(h[uncommitted])/2]
 	require.Equal(t, middle.offset, c.seek("orders", middle.timestamp))
-	b.kill()
 }
 
 // selfSigned writes a certificate that is its own authority, and its SEC 1 key.

@@ -118,15 +118,15 @@ type sidecar struct {
 }
 
 // newSidecar is not started yet.
-func newSidecar(b *bucket, name string, settings ...string) *sidecar {
-	dir := filepath.Join(b.t.TempDir(), "data")
-	return &sidecar{newProcess(b.t, name), b, freeAddress(b.t), dir, settings}
+func newSidecar(t testing.TB, b *bucket, name string, settings ...string) *sidecar {
+	dir := filepath.Join(t.TempDir(), "data")
+	return &sidecar{newProcess(t, name), b, freeAddress(t), dir, settings}
 }
 
 // beside is a sidecar that shares a broker's disk.
 func beside(b *broker, store *bucket, settings ...string) *sidecar {
 	require.NoError(b.t, os.MkdirAll(b.dir, 0o750))
-	s := newSidecar(store, "sidecar-of-"+b.name, append(settings, "segment.roots="+b.dir)...)
+	s := newSidecar(b.t, store, "sidecar-of-"+b.name, append(settings, "segment.roots="+b.dir)...)
 	b.tierThrough(s.address)
 	return s
 }
