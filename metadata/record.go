@@ -12,11 +12,13 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// Partition names a partition of one incarnation of a topic.
+// Partition names a partition of one incarnation of a topic. Its hosted segments
+// and those that were handed in are summed up and looked up apart.
 type Partition struct {
 	Topic   string
 	TopicID string
 	Number  int32
+	Hosted  bool
 }
 
 // Segment is a segment's metadata, and what else its manifest told.
@@ -89,8 +91,8 @@ func decodeSegment(key, sealed []byte) (Segment, error) {
 	return s, nil
 }
 
-func partitionOf(id *pb.RemoteLogSegmentId) Partition {
-	return Partition{id.GetTopic(), id.GetTopicId(), id.GetPartition()}
+func partitionOf(id *pb.RemoteLogSegmentId, hosted bool) Partition {
+	return Partition{id.GetTopic(), id.GetTopicId(), id.GetPartition(), hosted}
 }
 
 // topicKey is a prefix of the keys of a topic's partitions; "" gives that of all.
@@ -101,18 +103,26 @@ func topicKey(topic string) []byte {
 	return append([]byte(topic), 0)
 }
 
-func (p Partition) key() []byte {
+// listKey begins the keys of the partition's segments, hosted or not.
+func (p Partition) listKey() []byte {
 	return be.AppendUint32(append(topicKey(p.Topic), p.TopicID...), uint32(p.Number))
+}
+
+func (p Partition) key() []byte {
+	if p.Hosted {
+		return append(p.listKey(), 1)
+	}
+	return append(p.listKey(), 0)
 }
 
 // parsePartitionKey reads the partition with which key begins.
 func parsePartitionKey(key []byte) Partition {
 	topic, rest, _ := bytes.Cut(key, []byte{0})
-	return Partition{string(topic), string(rest[:idLength]), int32(be.Uint32(rest[idLength:]))}
+	return Partition{string(topic), string(rest[:idLength]), int32(be.Uint32(rest[idLength:])), rest[idLength+4] == 1}
 }
 
 func segmentKey(p Partition, startOffset int64, id string) []byte {
-	return append(be.AppendUint64(p.key(), uint64(startOffset)), id...)
+	return append(be.AppendUint64(p.listKey(), uint64(startOffset)), id...)
 }
 
 func epochKey(p Partition, epoch int32) []byte { return be.AppendUint32(p.key(), uint32(epoch)) }

@@ -64,12 +64,16 @@ func put(tx *bolt.Tx, books summaries, segment Segment) error {
 	if old.Metadata == nil && m.State == DeleteFinished {
 		return nil
 	}
-	summary, err := books.load(tx, partitionOf(id))
+	summary, err := books.load(tx, partitionOf(id, segment.Hosted))
 	if err != nil {
 		return err
 	}
 	ids, pending := tx.Bucket(idsBucket), tx.Bucket(pendingBucket)
 	if old.Metadata != nil {
+		summary, err := books.load(tx, partitionOf(id, old.Hosted))
+		if err != nil {
+			return err
+		}
 		key := segmentKey(summary.Partition, old.Metadata.StartOffset, id.Id)
 		if err := errors.Join(ids.Delete(dir), pending.Delete(dir), tx.Bucket(segmentsBucket).Delete(key), summary.remove(tx, old)); err != nil {
 			return err
@@ -98,7 +102,7 @@ func get(tx *bolt.Tx, dir []byte, id *pb.RemoteLogSegmentId) (Segment, error) {
 	if err != nil {
 		return Segment{}, err
 	}
-	return segmentAt(tx, segmentKey(partitionOf(id), int64(be.Uint64(place)), id.Id))
+	return segmentAt(tx, segmentKey(partitionOf(id, false), int64(be.Uint64(place)), id.Id))
 }
 
 func segmentAt(tx *bolt.Tx, key []byte) (Segment, error) {
@@ -174,7 +178,7 @@ func (s *Store) List(q Query) (page Page, err error) {
 		cursor, size, scanned := tx.Bucket(segmentsBucket).Cursor(), 0, 0
 		for key, value := cursor.Seek(from); key != nil && bytes.HasPrefix(key, prefix); {
 			if p := parsePartitionKey(key); q.Partition != nil && p.Number != *q.Partition {
-				next := Partition{p.Topic, p.TopicID, *q.Partition}.key()
+				next := Partition{Topic: p.Topic, TopicID: p.TopicID, Number: *q.Partition}.listKey()
 				if p.Number > *q.Partition {
 					next = past(append(topicKey(p.Topic), p.TopicID...))
 				}

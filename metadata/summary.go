@@ -19,8 +19,6 @@ type Summary struct {
 	Records  int64 `json:"records"`
 	Segments int64 `json:"segments"`
 	Bytes    int64 `json:"bytes"`
-	// HostedRecords counts the Records that belong to a hosted log.
-	HostedRecords int64 `json:"hosted_records"`
 	// Compacted is true if any segment has been.
 	Compacted bool `json:"compacted"`
 	// Epochs ascend, and stay when their segments go.
@@ -121,9 +119,6 @@ func (summary *Summary) epoch(s span) *Epoch {
 
 func (summary *Summary) count(s Segment, sign int64) {
 	summary.Records += sign
-	if s.Hosted {
-		summary.HostedRecords += sign
-	}
 	if s.Metadata.State == CopyFinished {
 		summary.Segments += sign
 		summary.Bytes += sign * s.Metadata.SegmentSizeInBytes

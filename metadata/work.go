@@ -22,7 +22,9 @@ func (s *Store) Pending(p Partition) (pending []Segment, err error) {
 			if err != nil {
 				return err
 			}
-			pending = append(pending, segment)
+			if prefix == nil || segment.Hosted == p.Hosted {
+				pending = append(pending, segment)
+			}
 		}
 		return nil
 	})

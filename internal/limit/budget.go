@@ -9,13 +9,6 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-const (
-	// MaxFrameBytes is the most data in one message of a reply.
-	MaxFrameBytes = 1 << 20
-	// MinFrameBytes is what frames shrink to when the budget is spent.
-	MinFrameBytes = 16 << 10
-)
-
 // Budget bounds the memory of work in progress. Half is for transfers to and
 // from the store, which wait their turn. Half is for reply frames, which shrink
 // instead: so a client that stops reading holds up no transfer, and a read of
@@ -59,25 +52,6 @@ func (b *Budget) Release(n int64) {
 
 // TransferBytes is the most that transfers can hold together.
 func (b *Budget) TransferBytes() int64 { return b.half }
-
-// TakeFrame charges for a frame of want bytes, or a smaller one under pressure,
-// and returns its capacity, a power of two. The smallest is never refused: the
-// limit on streams bounds those.
-func (b *Budget) TakeFrame(want int64) int64 {
-	share := (b.half - b.frames.Load()) / 8
-	size := int64(MinFrameBytes)
-	for size < want && size < MaxFrameBytes && 2*size <= share {
-		size *= 2
-	}
-	b.frames.Add(size)
-	return size
-}
-
-// ReturnFrame returns what TakeFrame charged.
-func (b *Budget) ReturnFrame(size int64) { b.frames.Add(-size) }
-
-// FramesShrunk reports whether unsent frames are making others' frames smaller.
-func (b *Budget) FramesShrunk() bool { return (b.half-b.frames.Load())/8 < MaxFrameBytes }
 
 // Used returns the bytes held now.
 func (b *Budget) Used() int64 { return b.inUse.Load() + b.frames.Load() }

@@ -80,8 +80,8 @@ func (f Format) Get(ctx context.Context, bucket store.Bucket, key string, conten
 	return f.Decode(key, text, content)
 }
 
-// Put writes content at key. With ifAbsent, a taken key is store.ErrExists.
-func (f Format) Put(ctx context.Context, bucket store.Bucket, key string, content any, ifAbsent bool) error {
+// Put writes content at key. A taken key is store.ErrExists.
+func (f Format) Put(ctx context.Context, bucket store.Bucket, key string, content any) error {
 	text, err := f.Encode(content)
 	if err != nil {
 		return err
@@ -90,6 +90,6 @@ func (f Format) Put(ctx context.Context, bucket store.Bucket, key string, conten
 		Key:      key,
 		Body:     io.NewSectionReader(bytes.NewReader(text), 0, int64(len(text))),
 		CRC32C:   crc32.Checksum(text, castagnoli),
-		IfAbsent: ifAbsent,
+		IfAbsent: true,
 	})
 }

@@ -61,6 +61,9 @@ func (o Objects) has(name string) bool {
 // Published reports whether there is a manifest.
 func (o Objects) Published() bool { return o.has(ManifestName) }
 
+// Whole reports whether the manifest, the data and the indexes are all there.
+func (o Objects) Whole() bool { return o.Published() && o.has(DataName) && o.has(IndexesName) }
+
 // Deleting reports whether a delete has begun.
 func (o Objects) Deleting() bool { return o.has(deletingName) }
 

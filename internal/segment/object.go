@@ -260,7 +260,7 @@ func (w *objectWriter) putWhole(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := w.Bucket.Put(ctx, store.PutRequest{Key: w.key, Body: w.body(ctx, p), CRC32C: p.CRC32C, IfAbsent: w.Conditional}); err != nil {
+	if err := w.Bucket.Put(ctx, store.PutRequest{Key: w.key, Body: w.body(ctx, p), CRC32C: p.CRC32C, IfAbsent: true}); err != nil {
 		return err
 	}
 	w.sent(p.plainBytes)
@@ -280,7 +280,7 @@ func (w *objectWriter) completeParts(ctx context.Context) error {
 	if err := w.sourceUnchanged(); err != nil {
 		return err
 	}
-	request := store.CompleteUploadRequest{Upload: w.multipart, IfAbsent: w.Conditional}
+	request := store.CompleteUploadRequest{Upload: w.multipart, IfAbsent: true}
 	for _, p := range w.parts {
 		request.Parts = append(request.Parts, p.part())
 	}

@@ -112,7 +112,7 @@ func sweep(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
 			return err
 		}
 		if found.has(uploadingName) {
-			if err := dropUploads(ctx, bucket, id); err != nil {
+			if err := DropUploads(ctx, bucket, id); err != nil {
 				return err
 			}
 		}
@@ -148,7 +148,8 @@ func abortUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) 
 	return err
 }
 
-func dropUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+// DropUploads aborts every unfinished upload of a segment.
+func DropUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
 	if err := abortUploads(ctx, bucket, id); err != nil {
 		return err
 	}

@@ -17,9 +17,7 @@ import (
 
 // Uploader writes segments to a bucket.
 type Uploader struct {
-	Bucket store.Bucket
-	// Conditional is true if the bucket honours IfAbsent.
-	Conditional bool
+	Bucket      store.Bucket
 	Compression string
 	// Keyring, if not nil, encrypts new segments.
 	Keyring     *keyring.Keyring
@@ -92,7 +90,7 @@ func (u *upload) run(ctx context.Context) (*Manifest, error) {
 		return nil, err
 	}
 	// A small segment is quicker to send than to ask about.
-	if u.Finished || u.progress.resumed || !u.Conditional || u.src.Metadata.SegmentSizeInBytes > u.PartBytes {
+	if u.Finished || u.progress.resumed || u.src.Metadata.SegmentSizeInBytes > u.PartBytes {
 		var err error
 		if u.found, err = List(ctx, u.Bucket, u.id); err != nil {
 			return nil, err
@@ -251,7 +249,7 @@ func (u *upload) write(ctx context.Context) (*Manifest, error) {
 	if err := u.sourceUnchanged(); err != nil {
 		return nil, err
 	}
-	return m, Format.Put(ctx, u.Bucket, u.id.Dir()+ManifestName, m, u.Conditional)
+	return m, Format.Put(ctx, u.Bucket, u.id.Dir()+ManifestName, m)
 }
 
 // writeIndexes stores the indexes and then the chunk table, and notes their
@@ -345,7 +343,7 @@ func (u *upload) confirm(ctx context.Context, m *Manifest) error {
 	if err != nil {
 		return err
 	}
-	if !u.Finished && found.Published() && (!found.has(DataName) || !found.has(IndexesName)) {
+	if !u.Finished && found.Published() && !found.Whole() {
 		if err := u.Bucket.Delete(ctx, store.DeleteRequest{Key: u.id.Dir() + ManifestName}); err != nil {
 			return err
 		}
@@ -361,7 +359,7 @@ func (u *upload) confirm(ctx context.Context, m *Manifest) error {
 		return err
 	}
 	if found.has(uploadingName) {
-		return dropUploads(ctx, u.Bucket, u.id)
+		return DropUploads(ctx, u.Bucket, u.id)
 	}
 	return nil
 }

@@ -1,0 +1,184 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/metadata"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+const (
+	copyAttempts   = 3
+	cleanUpTimeout = 10 * time.Second
+)
+
+// Copy is a copy in flight.
+type Copy struct {
+	ID      kafka.SegmentID
+	Size    int64
+	Started time.Time
+	// Done counts the bytes of the log that the store has.
+	Done   *atomic.Int64
+	cancel context.CancelCauseFunc
+}
+
+// Copies returns the copies in flight or waiting, oldest first.
+func (t *Tier) Copies() []Copy {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var copies []Copy
+	for c := range t.copies {
+		copies = append(copies, *c)
+	}
+	slices.SortFunc(copies, func(a, b Copy) int { return a.Started.Compare(b.Started) })
+	return copies
+}
+
+func (t *Tier) copying(id kafka.SegmentID) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for c := range t.copies {
+		if c.ID == id {
+			return true
+		}
+	}
+	return false
+}
+
+func (t *Tier) cancelCopies(id kafka.SegmentID) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for c := range t.copies {
+		if c.ID == id {
+			c.cancel(fault.Precondition.Errorf("segment %s was deleted while it was copied", id))
+		}
+	}
+}
+
+// Copy stores a segment, resuming an earlier attempt, and counts its progress
+// in done. It succeeds for a segment that is there with the same content.
+func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64) (*pb.RemoteLogSegmentMetadata, error) {
+	id, err := src.Check()
+	if err != nil {
+		return nil, err
+	}
+	copyCtx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	c := &Copy{ID: id, Size: src.Metadata.SegmentSizeInBytes, Started: time.Now(), Done: done, cancel: cancel}
+	t.mu.Lock()
+	t.copies[c] = struct{}{}
+	t.mu.Unlock()
+
+	var m *segment.Manifest
+	err = fault.Catch(func() (err error) { m, err = t.copyInTurn(copyCtx, c, src); return err })
+
+	t.mu.Lock()
+	delete(t.copies, c)
+	t.mu.Unlock()
+	if err != nil && copyCtx.Err() != nil {
+		err = context.Cause(copyCtx)
+	}
+	if t.noteOutcome(id.Partition, err); t.options.OnCopy != nil {
+		t.options.OnCopy(id, c.Size, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	t.options.Log.Info("segment copied", "partition", id.Partition.String(), "id", id.ID.String(),
+		"start_offset", m.StartOffset, "end_offset", m.EndOffset, "bytes", m.Size, "took", time.Since(c.Started).Round(time.Millisecond))
+	return m.Metadata(), nil
+}
+
+func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*segment.Manifest, error) {
+	if err := t.readyToWrite(ctx); err != nil {
+		return nil, err
+	}
+	release, err := t.turns.Take(ctx, c.ID)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	if err := t.slots.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer t.slots.Release(1)
+	budget, memory := t.options.Cache.Budget, t.options.Uploader.MemoryBytes()
+	if err := budget.Acquire(ctx, memory); err != nil {
+		return nil, err
+	}
+	defer budget.Release(memory)
+
+	finished, err := t.recordIntent(ctx, c.ID, src)
+	if err != nil {
+		return nil, err
+	}
+	attempt := segment.Attempt{Journal: t.meta.Journal(c.ID.Proto()), Finished: finished, Sent: func(n int64) { c.Done.Add(n) }}
+	var m *segment.Manifest
+	for range copyAttempts {
+		c.Done.Store(0)
+		if m, err = t.options.Uploader.Upload(ctx, src, attempt); !errors.Is(err, segment.ErrAgain) || src.Stream != nil {
+			break
+		}
+		attempt.Finished = false
+	}
+	if err != nil {
+		if !finished {
+			t.abandon(ctx, c.ID, err)
+		}
+		return nil, err
+	}
+	return m, t.move(recordOf(m))
+}
+
+// recordIntent reports whether the segment is already recorded as finished.
+func (t *Tier) recordIntent(ctx context.Context, id kafka.SegmentID, src *segment.Source) (bool, error) {
+	if doomed, err := t.meta.PartitionDeletes(); err != nil {
+		return false, err
+	} else if slices.Contains(doomed, keyOf(id.Partition, src.Hosted)) {
+		return false, fault.Unavailable.Errorf("partition %s is being deleted", id.Partition)
+	}
+	old, err := t.record(id)
+	if err != nil {
+		return false, err
+	}
+	switch old.Metadata.GetState() {
+	case metadata.CopyFinished:
+		return true, nil
+	case metadata.DeleteStarted:
+		if err := t.carryOut(ctx, old); err != nil {
+			return false, err
+		}
+	}
+	intent := inState(metadata.Segment{Metadata: src.Metadata, Hosted: src.Hosted}, metadata.CopyStarted)
+	intent.Metadata.RemoteLogSegmentId = id.Proto()
+	return false, t.move(intent)
+}
+
+// abandon undoes a copy that repeating would not help. Any other stays, to be
+// resumed; and so does one that cannot be undone now, until gc.
+func (t *Tier) abandon(ctx context.Context, id kafka.SegmentID, cause error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
+	defer cancel()
+	var err error
+	switch fault.KindOf(cause) {
+	case fault.Invalid, fault.DataLoss, fault.Precondition:
+		_, err = segment.Collect(ctx, t.bucket, id)
+	case fault.Exists:
+		err = segment.DropUploads(ctx, t.bucket, id)
+	default:
+		return
+	}
+	if err == nil {
+		err = t.forget(id)
+	}
+	if err != nil {
+		t.options.Log.Warn("a failed copy could not be undone", "segment", id.String(), "error", err)
+	}
+}

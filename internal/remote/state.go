@@ -1,0 +1,164 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/sealed"
+	"github.com/tiercel/tiercel/store"
+)
+
+// StateFormat is that of a hosted log's state.
+var StateFormat = sealed.Format{Name: "hosted log state", Version: 1, MaxBytes: 8 << 20}
+
+// ErrConflict means that a state was not written, or is not the newest.
+var ErrConflict = errors.New("the log's state has moved on")
+
+const (
+	hostedDir = "hosted"
+	// keptStates leaves an older state to fall back on if the newest is damaged.
+	keptStates = 2
+)
+
+// LogState is what the bucket knows of a hosted log. States form a numbered
+// series, each created only if absent, so two writers cannot both go on.
+type LogState struct {
+	Number int64 `json:"number"`
+	// WriteID lets a writer know its own write after a crash or a lost reply.
+	WriteID kafka.ID `json:"write_id"`
+	TopicID kafka.ID `json:"topic_id"`
+	Owner   string   `json:"owner"`
+	// Epochs gains one with each adoption, which sets a former owner's late
+	// segments apart.
+	Epochs              kafka.History     `json:"leader_epochs"`
+	StartOffset         int64             `json:"start_offset"`
+	HighestTieredOffset int64             `json:"highest_tiered_offset"`
+	Overrides           map[string]string `json:"overrides,omitempty"`
+	// Deleted lists the latest logs of this name that were deleted.
+	Deleted []kafka.ID `json:"deleted_topic_ids,omitempty"`
+}
+
+// Live reports whether there is a log. s may be nil.
+func (s *LogState) Live() bool { return s != nil && !s.HasDeleted(s.TopicID) }
+
+// HasDeleted reports whether the log with that id was deleted. s may be nil.
+func (s *LogState) HasDeleted(topicID kafka.ID) bool {
+	return s != nil && slices.Contains(s.Deleted, topicID)
+}
+
+func statePrefix(name kafka.Partition) string {
+	return fmt.Sprintf("%s/%s/%d/", name.Topic, hostedDir, name.Number)
+}
+
+func stateKey(name kafka.Partition, number int64) string {
+	return fmt.Sprintf("%s%020d.json", statePrefix(name), number)
+}
+
+// stateNumbers ascend.
+func (t *Tier) stateNumbers(ctx context.Context, name kafka.Partition) (numbers []int64, err error) {
+	err = t.listAll(ctx, statePrefix(name), func(listing store.Listing) {
+		for _, object := range listing.Objects {
+			digits := strings.TrimSuffix(strings.TrimPrefix(object.Key, statePrefix(name)), ".json")
+			if number, err := strconv.ParseInt(digits, 10, 64); err == nil && stateKey(name, number) == object.Key {
+				numbers = append(numbers, number)
+			}
+		}
+	})
+	return numbers, err
+}
+
+// ReadState returns the newest state of the log of that name, or nil.
+func (t *Tier) ReadState(ctx context.Context, name kafka.Partition) (*LogState, error) {
+	for range copyAttempts {
+		numbers, err := t.stateNumbers(ctx, name)
+		if err != nil || len(numbers) == 0 {
+			return nil, err
+		}
+		state, number := new(LogState), numbers[len(numbers)-1]
+		err = StateFormat.Get(ctx, t.bucket, stateKey(name, number), state)
+		if err == nil && (state.Number != number || len(state.Epochs) == 0 || !state.Epochs.Ascends() || state.StartOffset < 0) {
+			err = fault.DataLoss.Errorf("%s is damaged: its number, epochs or start offset are impossible", stateKey(name, number))
+		}
+		if err == nil {
+			return state, nil
+		} else if !errors.Is(err, store.ErrNotFound) {
+			return nil, err
+		}
+	}
+	return nil, fault.Unavailable.Errorf("the state of %s changes faster than it can be read", name)
+}
+
+// CheckState fails with ErrConflict unless number is that of the newest state.
+func (t *Tier) CheckState(ctx context.Context, name kafka.Partition, number int64) error {
+	numbers, err := t.stateNumbers(ctx, name)
+	if err == nil && (len(numbers) == 0 || numbers[len(numbers)-1] != number) {
+		return ErrConflict
+	}
+	return err
+}
+
+// WriteState adds a state to the series. After ErrConflict, or any other error,
+// ReadState tells whether it was written.
+func (t *Tier) WriteState(ctx context.Context, name kafka.Partition, state *LogState) error {
+	if err := t.readyToWrite(ctx); err != nil {
+		return err
+	}
+	if err := StateFormat.Put(ctx, t.bucket, stateKey(name, state.Number), state); errors.Is(err, store.ErrExists) {
+		return ErrConflict
+	} else if err != nil {
+		return err
+	}
+	// Old states are pruned, so a stale writer can find its number free.
+	numbers, err := t.stateNumbers(ctx, name)
+	if err != nil {
+		return err
+	}
+	if len(numbers) == 0 || numbers[len(numbers)-1] != state.Number {
+		return ErrConflict
+	}
+	for _, old := range numbers[:max(len(numbers)-keptStates, 0)] {
+		if err := t.bucket.Delete(ctx, store.DeleteRequest{Key: stateKey(name, old)}); err != nil {
+			break // The next write prunes it.
+		}
+	}
+	return nil
+}
+
+// SiblingState returns the state of some live hosted log of a topic, or nil.
+func (t *Tier) SiblingState(ctx context.Context, topic string) (*LogState, error) {
+	dirs, err := t.listDirs(ctx, topic+"/"+hostedDir+"/")
+	const tries = 8
+	for _, dir := range dirs[:min(len(dirs), tries)] {
+		if number, err := strconv.ParseInt(dir, 10, 32); err == nil {
+			if state, err := t.ReadState(ctx, kafka.Partition{Topic: topic, Number: int32(number)}); state.Live() || errors.Is(err, store.ErrUnavailable) {
+				return state, err
+			}
+		}
+	}
+	return nil, err
+}
+
+// readStateAndReap also has a pass delete what is left of deleted logs.
+func (t *Tier) readStateAndReap(ctx context.Context, name kafka.Partition) (*LogState, error) {
+	state, err := t.ReadState(ctx, name)
+	if state == nil || t.options.ReadOnly {
+		return state, err
+	}
+	for _, name.TopicID = range state.Deleted {
+		summary, err := t.meta.Summary(keyOf(name, true))
+		if err == nil && summary.Segments > 0 {
+			err = t.meta.StartPartitionDelete(summary.Partition)
+			t.Kick()
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return state, nil
+}
