@@ -64,35 +64,25 @@ func (o *produceOptions) run(ctx context.Context, cmd *cobra.Command) error {
 	// An append stays far below a segment, so that segments fill before they roll.
 	appendBytes := min(maxAppendBytes, limits.segmentBytes/16)
 	in := newPacker(ctx, limits, min(o.batchSize, appendBytes))
-	advance := func(int64) {}
+	var valueBytes int64
 	if generating {
-		bar := newProgress(cmd, "producing", o.generate)
-		defer bar.Close()
-		advance = func(n int64) { _ = bar.Add64(n) }
 		go in.fill(func() error { return generateRecords(in, o.generate, o.recordSize) })
+		bar := newProgress(cmd, "producing", o.generate)
+		err = out.drain(ctx, in, appendBytes, func(n int64) {
+			valueBytes += n
+			_ = bar.Set64(min(valueBytes, o.generate))
+		})
+		_ = bar.Close()
 	} else {
 		go in.fill(func() error { return readLines(in, cmd.InOrStdin(), o.raw) })
+		err = out.drain(ctx, in, appendBytes, func(n int64) { valueBytes += n })
 	}
-
-	var valueBytes int64
-	for {
-		next, err := in.take(appendBytes)
-		if err == nil && len(next.batches) > 0 {
-			err = out.append(ctx, next.batches, next.sync)
-		}
-		if err != nil && out.records > 0 {
-			return fmt.Errorf("%w\nbefore that, %s went to %s, the last at offset %d", err, counted(out.records, "record"), o.partition, out.end-1)
-		}
-		if err != nil {
-			return err
-		}
-		if len(next.batches) == 0 {
-			break
-		}
-		valueBytes += next.valueBytes
-		advance(next.valueBytes)
-	}
-	if out.records == 0 {
+	switch {
+	case err != nil && out.records > 0:
+		return fmt.Errorf("%w\nbefore that, %s went to %s, the last at offset %d", err, counted(out.records, "record"), o.partition, out.end-1)
+	case err != nil:
+		return err
+	case out.records == 0:
 		return printLine(cmd.OutOrStdout(), "Appended nothing to %s: there were no records.", o.partition)
 	}
 	return printLine(cmd.OutOrStdout(), "Appended %s (%s) to %s, offsets %d to %d.",

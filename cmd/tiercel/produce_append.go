@@ -48,6 +48,20 @@ func (a *appender) logEnd(ctx context.Context) (int64, error) {
 	return offsets.GetLogEndOffset(), err
 }
 
+// drain appends all that the packer gives, in requests of about limit bytes.
+func (a *appender) drain(ctx context.Context, in *packer, limit int64, appended func(valueBytes int64)) error {
+	for {
+		next, err := in.take(limit)
+		if err != nil || len(next.batches) == 0 {
+			return err
+		}
+		if err := a.append(ctx, next.batches, next.sync); err != nil {
+			return err
+		}
+		appended(next.valueBytes)
+	}
+}
+
 func (a *appender) append(ctx context.Context, batches []byte, sync bool) error {
 	request := &pb.AppendRequest{
 		Topic: a.partition.topic, Partition: a.partition.number, TopicId: a.partition.topicID,
