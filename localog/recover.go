@@ -86,6 +86,9 @@ func (r *recovery) loadSegments() error {
 			if err := r.checkFollows(r.active(), f.base); err != nil {
 				return err
 			}
+			if err := r.settle(r.active()); err != nil {
+				return err
+			}
 		}
 		s := r.newSegment(f.base, r.pool.File(f.path))
 		s.unnamed = f.after >= 0
@@ -162,16 +165,19 @@ func (r *recovery) load(s *segment) error {
 	}
 	if !settled {
 		r.unsynced = append(r.unsynced, s)
+	}
+	s.synced = settled
+	return nil
+}
+
+// settle finishes with a segment from before the recovery point, once it is known to be whole.
+func (r *recovery) settle(s *segment) error {
+	if !s.synced {
 		return nil
 	}
-	if !adopted {
-		if err := r.syncIndexes([]*segment{s}); err != nil {
-			return err
-		}
-	}
-	s.synced, s.indexed = true, true
-	s.rest()
-	return nil
+	s.indexed = true
+	defer s.rest()
+	return r.syncIndexes([]*segment{s})
 }
 
 // scanTail scans what is left of a segment, and decides whether damage there is a torn tail.

@@ -1,5 +1,10 @@
 package batch
 
+import "bytes"
+
+// lz4FrameStart opens Kafka's LZ4 frames. In magic 0, the checksum byte that follows is wrong.
+const lz4FrameStart = "\x04\x22\x4d\x18\x60\x40"
+
 // decodeLegacy yields a message of magic 0 or 1. A compressed one is a wrapper
 // whose value holds further messages.
 func decodeLegacy(h Header, body []byte, yield func(Record, error) bool) error {
@@ -10,6 +15,9 @@ func decodeLegacy(h Header, body []byte, yield func(Record, error) bool) error {
 	if h.Codec() == None {
 		yield(wrapper, nil)
 		return nil
+	}
+	if rest, ok := bytes.CutPrefix(wrapper.Value, []byte(lz4FrameStart+"\x1a")); ok && h.Magic == 0 && h.Codec() == LZ4 {
+		wrapper.Value = append([]byte(lz4FrameStart+"\x82"), rest...)
 	}
 	inner, err := h.Codec().decompress(wrapper.Value)
 	if err != nil {

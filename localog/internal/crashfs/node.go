@@ -102,7 +102,7 @@ func (n *node) clone(seen map[*node]*node) *node {
 func (f *FS) PowerLoss(survival float64, random *rand.Rand) *FS {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return &FS{root: f.root.survivor(func() bool { return random.Float64() < survival }), capacity: f.capacity}
+	return &FS{root: f.root.survivor(func() bool { return survival > 0 && random.Float64() < survival }), capacity: f.capacity}
 }
 
 func (n *node) survivor(survives func() bool) *node {
