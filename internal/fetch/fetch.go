@@ -1,0 +1,321 @@
+package fetch
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/limit"
+)
+
+const (
+	parallelPartitions = 16
+	// openPatience is how long partitions with data wait for one that has to be
+	// looked up in the bucket. After that it loses its place in the order.
+	openPatience = 250 * time.Millisecond
+	// remotePoll is how often a waiting fetch looks for new remote segments.
+	remotePoll = time.Second
+)
+
+// Partition is one partition of a request.
+type Partition struct {
+	kafka.Partition
+	Offset int64
+	// MaxBytes is above 0.
+	MaxBytes int64
+	// Err, if set, is the partition's answer.
+	Err error
+}
+
+// Request is a fetch whose limits are all above 0.
+type Request struct {
+	Partitions         []Partition
+	MaxBytes, MinBytes int64
+	MaxWait            time.Duration
+}
+
+// Reply is one frame of a fetch.
+type Reply struct {
+	// Index is that of the partition in the request.
+	Index int
+	// Frame is nil if there is no data.
+	Frame                        *limit.Frame
+	NextOffset, LogStart, LogEnd int64
+	Err                          error
+}
+
+// Result sums up a fetch.
+type Result struct {
+	// Cut is true if the request's limit left data unsent.
+	Cut                     bool
+	LocalBytes, RemoteBytes int64
+}
+
+// fetch is a fetch in progress.
+type fetch struct {
+	*Reader
+	Request
+	parts []*part
+	fail  context.CancelCauseFunc
+
+	mu     sync.Mutex
+	send   func(Reply) error
+	result Result
+}
+
+// part is a partition's progress. One goroutine at a time uses it.
+type part struct {
+	Partition
+	index int
+	log   log
+	// opened is nil once log or Err is known and has been noticed.
+	opened chan struct{}
+	sent   int64
+	// answered is true if the last frame said all there is to say.
+	answered bool
+	// starved is true if the partition could use more than it was allowed.
+	starved bool
+}
+
+// Fetch gives each frame to send, one at a time. It fails only if send does or
+// ctx ends; a partition's failure is one of its frames.
+func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) error) (Result, error) {
+	ctx, fail := context.WithCancelCause(ctx)
+	var lookups sync.WaitGroup
+	defer lookups.Wait()
+	defer fail(nil)
+	f := &fetch{Reader: r, Request: request, fail: fail, send: send}
+	for i, p := range request.Partitions {
+		f.parts = append(f.parts, &part{Partition: p, index: i})
+	}
+	for deadline := time.Now().Add(request.MaxWait); ; {
+		f.openAll(ctx, &lookups)
+		if left := time.Until(deadline); left <= 0 || ctx.Err() != nil || f.satisfied() {
+			break
+		} else {
+			f.await(ctx, left)
+		}
+	}
+	f.readShares(ctx)
+	f.readLeftover(ctx)
+	return f.result, context.Cause(ctx)
+}
+
+// openAll finds each partition's range. Those in the bucket are asked at once,
+// and left with opened set if they are slow while others have data.
+func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
+	var slots chan struct{}
+	for _, p := range f.parts {
+		if p.Err != nil {
+			continue
+		}
+		open := func() {
+			p.Err = fault.Catch(func() (err error) {
+				if p.log, err = f.open(ctx, p.Partition.Partition, p.Offset); err != nil {
+					return err
+				}
+				return p.log.check(p.Offset)
+			})
+		}
+		if l, err := f.Logs.Hosted(p.Partition.Partition); l != nil || err != nil || len(f.parts) == 1 {
+			open()
+			continue
+		}
+		if slots == nil {
+			slots = make(chan struct{}, parallelPartitions)
+		}
+		opened := make(chan struct{})
+		p.opened = opened
+		lookups.Go(func() {
+			slots <- struct{}{}
+			open()
+			<-slots
+			close(opened)
+		})
+	}
+	for slots != nil && !f.noticeOpened(ctx) && !f.anyData() {
+	}
+}
+
+// noticeOpened waits a while, and reports whether every partition is open.
+func (f *fetch) noticeOpened(ctx context.Context) bool {
+	patience, cancel := context.WithTimeout(context.WithoutCancel(ctx), openPatience)
+	defer cancel()
+	all := true
+	for _, p := range f.parts {
+		if p.opened == nil {
+			continue
+		}
+		select {
+		case <-p.opened:
+		case <-patience.Done():
+		}
+		select {
+		case <-p.opened:
+			p.opened = nil
+		default:
+			all = false
+		}
+	}
+	return all
+}
+
+func (p *part) hasData() bool { return p.opened == nil && p.Err == nil && p.Offset < p.log.End }
+
+func (f *fetch) anyData() bool {
+	for _, p := range f.parts {
+		if p.hasData() {
+			return true
+		}
+	}
+	return false
+}
+
+// satisfied reports whether waiting any longer would be pointless.
+func (f *fetch) satisfied() bool {
+	var total int64
+	for _, p := range f.parts {
+		if p.opened != nil || p.Err != nil {
+			return true
+		}
+		if total < f.MinBytes && p.hasData() {
+			// Data past a limit counts, since no wait would add to the reply.
+			most := min(p.MaxBytes, f.MaxBytes, f.MinBytes)
+			if bound, more := f.measure(p, most, true); more {
+				total += max(bound, most)
+			} else {
+				total += bound
+			}
+		}
+	}
+	return total >= min(f.MinBytes, f.MaxBytes)
+}
+
+// await returns when a partition may have grown, or after the time given.
+func (f *fetch) await(ctx context.Context, most time.Duration) {
+	for _, p := range f.parts {
+		if p.log.hosted == nil {
+			most = min(most, remotePoll)
+		}
+	}
+	ctx, wake := context.WithTimeout(ctx, most)
+	var waiters sync.WaitGroup
+	for _, p := range f.parts {
+		if p.log.hosted != nil {
+			waiters.Go(func() {
+				_ = p.log.hosted.Local.Wait(ctx, p.log.End, false) // Opening it again shows any failure.
+				wake()
+			})
+		}
+	}
+	<-ctx.Done()
+	wake()
+	waiters.Wait()
+}
+
+// readShares shares the limit out in the request's order, by what is known
+// without the store, and then reads the remote partitions beside the local ones.
+func (f *fetch) readShares(ctx context.Context) {
+	var local, remote []func()
+	left, first := f.MaxBytes, true
+	for _, p := range f.parts {
+		if p.opened != nil {
+			continue
+		}
+		if !p.hasData() {
+			local = append(local, func() { f.answer(p) })
+			continue
+		}
+		share, exempt := min(p.MaxBytes, left), first
+		first = false
+		if len(f.parts) > 1 {
+			bound, more := f.measure(p, share, exempt)
+			p.starved = more && share < p.MaxBytes
+			share, left = min(share, bound), max(left-bound, 0)
+		}
+		read := func() {
+			if f.read(ctx, p, share, exempt); !p.starved {
+				f.answer(p)
+			}
+		}
+		if p.Offset < p.log.localStart && len(f.parts) > 1 {
+			remote = append(remote, read)
+		} else {
+			local = append(local, read)
+		}
+	}
+	var readers errgroup.Group
+	if len(remote) > 0 {
+		readers.SetLimit(parallelPartitions + 1)
+		readers.Go(func() error { runAll(local); return nil })
+		for _, read := range remote {
+			readers.Go(func() error { read(); return nil })
+		}
+	} else {
+		runAll(local)
+	}
+	_ = readers.Wait()
+}
+
+func runAll(steps []func()) {
+	for _, step := range steps {
+		step()
+	}
+}
+
+// readLeftover gives what the shares left unused to those that came short.
+func (f *fetch) readLeftover(ctx context.Context) {
+	for _, p := range f.parts {
+		late := p.opened != nil
+		if late {
+			<-p.opened
+			p.opened = nil
+		}
+		if late || p.starved {
+			sent := f.result.LocalBytes + f.result.RemoteBytes
+			if p.hasData() {
+				f.read(ctx, p, min(p.MaxBytes-p.sent, f.MaxBytes-sent), sent == 0)
+			}
+			f.answer(p)
+		}
+	}
+}
+
+// answer makes sure that the partition's last frame has its offsets or its error.
+func (f *fetch) answer(p *part) {
+	if !p.answered || p.Err != nil {
+		_ = f.emit(p, nil, false) // A failure ends the whole fetch.
+	}
+}
+
+var errNotSent = errors.New("the reply could not be sent")
+
+func (f *fetch) emit(p *part, frame *limit.Frame, remote bool) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if frame != nil {
+		counter := &f.result.LocalBytes
+		if remote {
+			counter = &f.result.RemoteBytes
+		}
+		*counter += int64(len(frame.Data))
+		p.sent += int64(len(frame.Data))
+	}
+	p.answered = true
+	if err := f.send(Reply{p.index, frame, p.Offset, p.log.Start, p.log.End, p.Err}); err != nil {
+		f.fail(err)
+		return errNotSent
+	}
+	return nil
+}
+
+func (f *fetch) noteCut() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.result.Cut = true
+}

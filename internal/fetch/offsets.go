@@ -1,0 +1,115 @@
+package fetch
+
+import (
+	"context"
+
+	"github.com/tiercel/tiercel/internal/cache"
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/localog/batch"
+)
+
+// maxDecodedBatchBytes is the largest batch that a search by timestamp opens. In
+// a larger one it settles for the first offset, which skips nothing.
+const maxDecodedBatchBytes = 64 << 20
+
+// Offsets are a log's offsets across both tiers.
+type Offsets struct {
+	TopicID                kafka.ID
+	Start, LocalStart, End int64
+	// Found is the first record at or after the timestamp, if there is one.
+	Found *int64
+}
+
+// Offsets describes a log, and searches it if a timestamp is given.
+func (r *Reader) Offsets(ctx context.Context, p kafka.Partition, timestampMs *int64) (Offsets, error) {
+	l, err := r.open(ctx, p, -1)
+	found := int64(-1)
+	// A segment may leave either tier during the search.
+	for tries := 0; err == nil && timestampMs != nil; tries++ {
+		found, err = r.search(ctx, l, *timestampMs)
+		if l.hosted == nil && !fault.NotFound.Has(err) {
+			break
+		}
+		now, openErr := r.reopen(ctx, l)
+		if now.Start == l.Start && (l.hosted == nil || now.localStart == l.localStart) && !fault.NotFound.Has(err) {
+			break
+		}
+		if l, err = now, openErr; err == nil && tries == rereads {
+			err = fault.Unavailable.Errorf("the segments of %s change faster than they can be searched", p)
+		}
+	}
+	offsets := Offsets{TopicID: l.Partition.TopicID, Start: l.Start, LocalStart: l.localStart, End: l.End}
+	if found >= 0 {
+		offsets.Found = &found
+	}
+	return offsets, err
+}
+
+// search returns -1 if every record is older.
+func (r *Reader) search(ctx context.Context, l log, timestampMs int64) (int64, error) {
+	for offset := l.Start; offset < l.localStart; {
+		place, err := r.Tier.Locate(ctx, l.View, offset)
+		if err != nil {
+			return -1, err
+		}
+		if place.Metadata.MaxTimestampMs >= timestampMs {
+			if found, err := r.searchPlace(ctx, place, timestampMs); err != nil || found >= 0 {
+				return found, err
+			}
+		}
+		offset = place.Until
+	}
+	if l.hosted == nil {
+		return -1, nil
+	}
+	found, _, err := l.hosted.Local.OffsetForTimestamp(timestampMs)
+	return found, err
+}
+
+func (r *Reader) searchPlace(ctx context.Context, place remote.Place, timestampMs int64) (int64, error) {
+	stored, err := r.openPlace(ctx, place)
+	if err != nil {
+		return -1, err
+	}
+	byOffset, byTime := segment.Offset(place.From), segment.Timestamp(timestampMs)
+	position, err := stored.Seek(ctx, func(m segment.Mark) bool { return byOffset(m) && byTime(m) })
+	if err != nil {
+		return -1, err
+	}
+	cursor := stored.Log(ctx, position, position+stored.ChunkBytes)
+	for {
+		var h batch.Header
+		position, h, err = skip(cursor, position, func(h batch.Header) bool {
+			return h.LastOffset() >= place.From && h.MaxTimestamp >= timestampMs || h.BaseOffset >= place.Until
+		})
+		if err != nil || h.Size == 0 || h.BaseOffset >= place.Until {
+			return -1, err
+		}
+		if found, err := searchBatch(cursor, position, h, place.From, timestampMs); err != nil || found >= 0 {
+			return found, err
+		}
+		position += h.Size
+	}
+}
+
+func searchBatch(cursor *cache.Cursor, position int64, h batch.Header, from, timestampMs int64) (int64, error) {
+	if h.Size > maxDecodedBatchBytes {
+		return max(h.BaseOffset, from), nil
+	}
+	data := make([]byte, h.Size)
+	if _, err := cursor.ReadAt(data, position); err != nil {
+		return -1, err
+	}
+	for record, err := range batch.Records(data) {
+		if err != nil {
+			return max(h.BaseOffset, from), nil //nolint:nilerr // Its checksum holds; only its records cannot be opened here.
+		}
+		if record.Offset >= from && record.Timestamp >= timestampMs {
+			return record.Offset, nil
+		}
+	}
+	return -1, nil
+}

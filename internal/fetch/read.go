@@ -1,0 +1,313 @@
+package fetch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/tiercel/tiercel/internal/cache"
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/localog"
+	"github.com/tiercel/tiercel/localog/batch"
+)
+
+const (
+	// measuredSegments bounds the work of measuring a log of tiny segments.
+	measuredSegments = 64
+	// rereads is how often a read starts over because a segment went meanwhile.
+	rereads = 3
+)
+
+// measure returns a bound on what read sends, and whether the log may have more
+// than most. It asks the disk and the metadata, and leaves their failures for
+// read to meet.
+func (f *fetch) measure(p *part, most int64, exempt bool) (bound int64, more bool) {
+	var firstBatch int64
+	offset := p.Offset
+	for n := 0; offset < p.log.End; n++ {
+		if n == measuredSegments || bound >= most && n > 0 {
+			return max(most, firstBatch), true
+		}
+		if offset < p.log.localStart {
+			place, ok, err := f.Tier.Seek(p.log.View, offset)
+			if err != nil || !ok {
+				// Its batches are of unknown size, so the first may take everything.
+				if exempt && n == 0 {
+					return f.MaxBytes, true
+				}
+				return max(most, firstBatch), true
+			}
+			if exempt && n == 0 {
+				firstBatch = place.MaxBatchBytes
+			}
+			bound, offset = bound+place.Metadata.SegmentSizeInBytes, place.Until
+			continue
+		}
+		r, err := p.log.hosted.Local.Read(offset, localog.ReadOptions{MaxBytes: most - bound, AtLeastOne: exempt && n == 0})
+		if err != nil {
+			return max(most, firstBatch), true
+		}
+		_ = r.Close()
+		if r.Size() == 0 {
+			return max(bound, firstBatch), true
+		}
+		if n == 0 && r.Size() > most {
+			firstBatch = r.Size()
+		}
+		bound, offset = bound+r.Size(), r.NextOffset()
+	}
+	return max(min(bound, most), firstBatch), bound > most
+}
+
+// read sends up to allowance bytes of a partition, or if it is exempt at least
+// one batch. It leaves a failure in the partition.
+func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool) {
+	p.Err = fault.Catch(func() error {
+		for start, tries := p.sent, 0; p.Offset < p.log.End; {
+			t := &transfer{fetch: f, part: p, room: allowance - (p.sent - start), exempt: exempt && p.sent == start}
+			sent := p.sent
+			var more bool
+			var err error
+			switch {
+			case t.room <= 0 && !t.exempt:
+				t.full = true
+			case p.Offset >= p.log.localStart:
+				more, err = t.fromDisk()
+			default:
+				more, err = t.fromBucket(ctx)
+			}
+			gone := errors.Is(err, localog.ErrOutOfRange) || fault.NotFound.Has(err) || fault.DataLoss.Has(err)
+			if gone && p.sent == sent && tries < rereads {
+				tries++
+				if err = f.explain(ctx, p, err); err == nil {
+					continue
+				}
+			}
+			if fault.NotFound.Has(err) {
+				return fault.Unavailable.Errorf("%w, though offset %d of %s was in it a moment ago", err, p.Offset, p.log.Partition)
+			}
+			if err != nil || !more {
+				if err == nil && t.full && (p.starved || p.MaxBytes >= f.MaxBytes) {
+					f.noteCut()
+				}
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// explain returns nil if a read that found something gone is worth repeating.
+func (f *fetch) explain(ctx context.Context, p *part, cause error) error {
+	now, err := f.reopen(ctx, p.log)
+	if err != nil {
+		return cmp.Or(ctx.Err(), errors.Join(cause, err))
+	}
+	p.log = now
+	if err := now.check(p.Offset); err != nil || !fault.DataLoss.Has(cause) {
+		return err
+	}
+	return cause
+}
+
+// transfer sends whole batches from one segment.
+type transfer struct {
+	*fetch
+	*part
+	room   int64
+	exempt bool
+	// full is set when the next batch does not fit the room.
+	full bool
+
+	source        io.ReaderAt
+	position, end int64
+	// until is the first offset that is not to be read from this segment.
+	until  int64
+	remote bool
+}
+
+// fromDisk and fromBucket report whether the read should go on to another segment.
+func (t *transfer) fromDisk() (bool, error) {
+	r, err := t.log.hosted.Local.Read(t.Offset, localog.ReadOptions{MaxBytes: t.room, AtLeastOne: t.exempt})
+	if err != nil {
+		return false, err
+	}
+	defer r.Close()
+	// Appends since the log was opened may be in the range.
+	t.log.End = max(t.log.End, r.NextOffset())
+	t.source, t.end, t.until, t.room, t.full = r, r.Size(), r.NextOffset(), r.Size(), r.Size() == 0
+	if err := t.pump(); errors.Is(err, batch.ErrCorrupt) || err == nil && t.position < t.end {
+		// Reading it again through the log names the file and the position.
+		_, named := r.WriteTo(io.Discard)
+		return false, cmp.Or(named, fault.DataLoss.Errorf("%q is damaged at offset %d", t.log.hosted.Local.Dir(), t.Offset))
+	} else if err != nil {
+		return false, err
+	}
+	return r.Size() > 0, nil
+}
+
+func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
+	place, err := t.Tier.Locate(ctx, t.log.View, t.Offset)
+	if err != nil {
+		return false, err
+	}
+	// Another segment costs up to three requests, too many for the rest of a small fetch.
+	if t.sent >= t.MinBytes && t.room < limit.MaxFrameBytes && place.Metadata.SegmentSizeInBytes > limit.MaxFrameBytes &&
+		place.From == place.Metadata.StartOffset {
+		return false, nil
+	}
+	stored, err := t.openPlace(ctx, place)
+	if err != nil {
+		return false, err
+	}
+	start, err := stored.Seek(ctx, segment.Offset(place.From))
+	if err != nil {
+		return false, err
+	}
+	// The batch starts in the chunk of its mark.
+	cursor := stored.Log(ctx, start, (start/stored.ChunkBytes+1)*stored.ChunkBytes+t.room)
+	position, first, err := skip(cursor, start, func(h batch.Header) bool { return h.LastOffset() >= place.From })
+	if err != nil {
+		return false, err
+	}
+	if t.exempt && first.Size > t.room {
+		t.room = first.Size
+		cursor.Expect(position + first.Size)
+	}
+	t.source, t.position, t.end, t.until, t.remote = cursor, position, stored.Size, place.Until, true
+	if t.full = first.Size > t.room; !t.full {
+		err = t.pump()
+	}
+	if err == nil && !t.full && t.Offset < place.Until {
+		t.Offset, t.answered = place.Until, false
+	}
+	return !t.full, err
+}
+
+// openPlace drops the record of a segment that turns out to be gone.
+func (r *Reader) openPlace(ctx context.Context, place remote.Place) (*cache.Segment, error) {
+	stored, err := r.Tier.Open(ctx, place.ID)
+	if fault.NotFound.Has(err) {
+		_, _ = r.Tier.Get(ctx, place.ID)
+	}
+	return stored, err
+}
+
+// skip returns the first batch from position on that is wanted, or the end of
+// the log and a zero header.
+func skip(cursor *cache.Cursor, position int64, wanted func(batch.Header) bool) (int64, batch.Header, error) {
+	var buffer [batch.HeaderSize]byte
+	for position < cursor.Size() {
+		head := buffer[:min(batch.HeaderSize, cursor.Size()-position)]
+		if _, err := cursor.ReadAt(head, position); err != nil {
+			return 0, batch.Header{}, err
+		}
+		h, err := batch.ParseHeader(head)
+		if err != nil {
+			return 0, h, fault.DataLoss.Errorf("a remote segment has no batch at position %d: %w", position, err)
+		}
+		if wanted(h) {
+			return position, h, nil
+		}
+		position += h.Size
+	}
+	return cursor.Size(), batch.Header{}, nil
+}
+
+// pump ends each frame at the end of a batch where it can, so that a failure
+// later on leaves the client with whole batches.
+func (t *transfer) pump() error {
+	for t.position < t.end {
+		want := min(t.end-t.position, t.room)
+		if t.full = want == 0; t.full {
+			return nil
+		}
+		frame := t.Budget.NewFrame(want)
+		n, readErr := t.source.ReadAt(frame.Data, t.position)
+		if n == len(frame.Data) {
+			readErr = nil
+		}
+		whole, next, err := t.wholeBatches(frame.Data[:n])
+		if whole == 0 {
+			frame.Free()
+		} else if err := t.deliver(frame, whole); err != nil {
+			return err
+		}
+		switch {
+		case err != nil:
+			return err
+		case next.Size > 0 && next.BaseOffset >= t.until:
+			return nil
+		case next.Size > t.room || int64(n) == want && t.position < t.end:
+			t.full = true
+			return nil
+		case readErr != nil:
+			return readErr
+		case whole == 0:
+			if err := t.pumpLarge(next); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// wholeBatches returns how much of data to send, and the header that follows if
+// data holds it. It moves the partition's offset past those batches.
+func (t *transfer) wholeBatches(data []byte) (whole int64, next batch.Header, err error) {
+	for {
+		rest := data[whole:]
+		h, err := batch.ParseHeader(rest)
+		if errors.Is(err, io.ErrUnexpectedEOF) {
+			return whole, batch.Header{}, nil
+		}
+		if err != nil || h.Size > int64(len(rest)) || h.BaseOffset >= t.until {
+			return whole, h, err
+		}
+		if h.LastOffset() < t.Offset {
+			return whole, h, fmt.Errorf("%w: offset %d comes after %d", batch.ErrCorrupt, h.LastOffset(), t.Offset)
+		}
+		// Remote bytes were verified by the chunk.
+		if !t.remote {
+			if _, err := batch.Verify(rest); err != nil {
+				return whole, h, err
+			}
+		}
+		whole, t.Offset = whole+h.Size, h.LastOffset()+1
+	}
+}
+
+// pumpLarge sends a batch that is larger than a frame. If it is damaged, its
+// last piece is held back.
+func (t *transfer) pumpLarge(h batch.Header) error {
+	var scanner batch.Scanner
+	for left := h.Size; left > 0; {
+		frame := t.Budget.NewFrame(left)
+		n, err := t.source.ReadAt(frame.Data, t.position)
+		if n == len(frame.Data) {
+			_, err = scanner.Write(frame.Data)
+		}
+		if err != nil {
+			frame.Free()
+			return err
+		}
+		if left -= int64(n); left == 0 {
+			t.Offset = h.LastOffset() + 1
+		}
+		if err := t.deliver(frame, int64(n)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *transfer) deliver(frame *limit.Frame, size int64) error {
+	frame.Data = frame.Data[:size]
+	t.position, t.room = t.position+size, t.room-size
+	return t.emit(t.part, frame, t.remote)
+}

@@ -1,0 +1,102 @@
+package hosted
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/tiercel/tiercel/internal/durable"
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/localog"
+)
+
+// Adopt makes this sidecar the writer of a hosted log, from its last tiered
+// offset on. Adopting a log that it owns changes nothing.
+func (ls *Logs) Adopt(ctx context.Context, p kafka.Partition) (localog.Offsets, error) {
+	if err := ls.Tier.Writable(); err != nil {
+		return localog.Offsets{}, err
+	}
+	release, err := ls.turns.Take(ctx, p.Name())
+	if err != nil {
+		return localog.Offsets{}, err
+	}
+	defer release()
+	l, err := ls.adopt(ctx, p)
+	if err != nil {
+		return localog.Offsets{}, err
+	}
+	l.tiering.Kick()
+	return l.Local.Offsets(), nil
+}
+
+func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
+	state, view, err := ls.Tier.Survey(ctx, p.Name())
+	if err != nil {
+		return nil, err
+	}
+	if state.Live() && !p.TopicID.IsZero() && p.TopicID != state.TopicID {
+		return nil, fault.Precondition.Errorf("topic_id is %s, but %s has id %s", p.TopicID, p, state.TopicID)
+	}
+	if l := ls.find(p.Name()); l != nil && l.Local.Err() == nil && l.claim.Load().damage == nil {
+		if l.agreed = false; !state.Live() && !state.HasDeleted(l.Partition.TopicID) {
+			return l, l.settleWrite(ctx, l.publish(ctx, true))
+		}
+		if err := l.agree(ctx); err != nil || l.stopped.Err() == nil && !l.claim.Load().Lost {
+			return l, err
+		}
+	}
+	if !state.Live() {
+		return nil, fault.NotFound.Errorf("the store has no hosted log %s", p)
+	}
+	if err := ls.importOverrides(p.Topic, state.Overrides); err != nil {
+		return nil, err
+	}
+	if err := ls.setAside(p.Name()); err != nil {
+		return nil, err
+	}
+	l, err := ls.createLocal(p, localog.Origin{TopicID: state.TopicID, FirstOffset: view.End, StartOffset: view.Start})
+	if err != nil {
+		return nil, err
+	}
+	next := *state
+	epoch := kafka.EpochStart{Epoch: state.Epochs[len(state.Epochs)-1].Epoch + 1, Offset: view.End}
+	next.Epochs, next.HighestTieredOffset = append(slices.Clone(state.Epochs.Until(view.End)), epoch), view.End-1
+	if err := l.Local.StartEpoch(epoch.Epoch); err != nil {
+		return nil, errors.Join(err, ls.remove(p.Name()))
+	}
+	if err := l.settleWrite(ctx, l.write(ctx, next)); err != nil {
+		return nil, err
+	}
+	ls.Log.Info("hosted log adopted", "partition", p.String(), "former_owner", state.Owner, "log_end_offset", view.End)
+	return l, nil
+}
+
+// setAside keeps the files of a local log that is about to be replaced, under
+// the name that Kafka gives a directory which it no longer serves.
+func (ls *Logs) setAside(name kafka.Partition) error {
+	for _, dir := range ls.manager.Describe() {
+		if !slices.ContainsFunc(dir.Logs, func(info localog.LogInfo) bool { return info.Partition == localName(name) }) {
+			continue
+		}
+		from, id := filepath.Join(dir.Path, name.String()), kafka.NewID()
+		to := filepath.Join(dir.Path, fmt.Sprintf("%.200s-%d.%x-stray", name.Topic, name.Number, id[:]))
+		entries, err := os.ReadDir(from)
+		if err == nil {
+			err = os.Mkdir(to, 0o700)
+		}
+		for i := 0; err == nil && i < len(entries); i++ {
+			if entries[i].Type().IsRegular() {
+				err = os.Link(filepath.Join(from, entries[i].Name()), filepath.Join(to, entries[i].Name()))
+			}
+		}
+		if err := errors.Join(err, durable.SyncDir(to), durable.SyncDir(dir.Path)); err != nil {
+			return fmt.Errorf("keeping the local files of %s: %w", name, err)
+		}
+		ls.Log.Warn("the local files of an adopted log are kept, until you remove them", "partition", name.String(), "dir", to)
+	}
+	return ls.remove(name)
+}

@@ -1,0 +1,265 @@
+package hosted
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+
+	"github.com/tiercel/tiercel/internal/durable"
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/sealed"
+	"github.com/tiercel/tiercel/localog"
+)
+
+// ClaimFormat is that of the file that ties a partition directory to its state.
+var ClaimFormat = sealed.Format{Name: "hosted log claim", Version: 1, MaxBytes: remote.StateFormat.MaxBytes + 1024}
+
+const claimFile = "tiercel-claim.json"
+
+// claim is this directory's evidence that it wrote the newest state. Being in
+// the directory, it is lost or copied along with the records.
+type claim struct {
+	// State is the last that is known to be ours, or nil before the first.
+	State *remote.LogState `json:"state,omitempty"`
+	// Proposed is the WriteID of a state that may have been written since.
+	Proposed kafka.ID `json:"proposed,omitzero"`
+	// Lost is true once another writer's state has been seen.
+	Lost bool `json:"lost,omitempty"`
+
+	damage error
+}
+
+func readClaim(dir string) *claim {
+	c, path := new(claim), filepath.Join(dir, claimFile)
+	text, err := os.ReadFile(path)
+	if err == nil {
+		err = ClaimFormat.Decode(path, text, c)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return &claim{damage: err}
+	}
+	return c
+}
+
+func (l *Log) saveClaim(c claim) error {
+	text, err := ClaimFormat.Encode(c)
+	if err == nil {
+		err = durable.WriteFile(filepath.Join(l.Local.Dir(), claimFile), text)
+	}
+	if err == nil {
+		l.claim.Store(&c)
+	}
+	return err
+}
+
+func (l *Log) lost() error {
+	return fault.Precondition.Errorf("another writer has taken over %s; its records here that were never tiered stay in %q, and `tiercel adopt` takes it back",
+		l.Partition, l.Local.Dir())
+}
+
+// Everything below needs the log's turn.
+
+// checkOwnership asks the bucket at start-up, after a doubtful write, and after
+// appends: an idle log costs no requests.
+func (l *Log) checkOwnership(ctx context.Context) error {
+	defer l.lookOnce()
+	end, c := l.Local.Offsets().End, l.claim.Load()
+	if l.agreed && c.Lost {
+		return nil
+	}
+	if !l.agreed || end != l.checkedEnd {
+		if err := l.logs.looks.Acquire(ctx, 1); err != nil {
+			return err
+		}
+		defer l.logs.looks.Release(1)
+	}
+	if l.agreed && end != l.checkedEnd {
+		if err := l.logs.Tier.CheckState(ctx, l.Partition, c.State.Number); errors.Is(err, remote.ErrConflict) {
+			l.agreed = false
+		} else if err != nil {
+			return err
+		}
+	}
+	if err := l.agree(ctx); err != nil || l.stopped.Err() != nil || l.claim.Load().Lost {
+		return err
+	}
+	l.checkedEnd = end
+	return l.change(ctx, func(*remote.LogState) {})
+}
+
+// agree makes the claim match the bucket. The log may turn out to be lost, or
+// be removed.
+func (l *Log) agree(ctx context.Context) error {
+	c := *l.claim.Load()
+	if l.agreed || c.damage != nil {
+		return c.damage
+	}
+	state, err := l.logs.Tier.ReadState(ctx, l.Partition)
+	switch {
+	case err != nil:
+		return err
+	case state.HasDeleted(l.Partition.TopicID):
+		return l.logs.finishDelete(ctx, l.Partition)
+	case !state.Live() && !c.Lost:
+		return l.publish(ctx, false)
+	case state.Live() && (state.WriteID == c.Proposed || c.State != nil && state.WriteID == c.State.WriteID):
+		return l.accept(state)
+	case c.State == nil && l.isEmpty():
+		// Its creation or adoption lost a race, or was cut short.
+		return l.logs.remove(l.Partition.Name())
+	}
+	if !c.Lost {
+		l.logs.Log.Error("a hosted log has another writer", "partition", l.Partition.String(), "owner", state.Owner)
+	}
+	c.Lost = true
+	l.claim.Store(&c) // in force even if the disk is full
+	err = l.saveClaim(c)
+	l.agreed = err == nil
+	return err
+}
+
+func (l *Log) isEmpty() bool {
+	offsets := l.Local.Offsets()
+	return offsets.LocalStart == offsets.End
+}
+
+// accept takes a state of our own writing as the newest.
+func (l *Log) accept(state *remote.LogState) error {
+	if state.Owner != l.logs.SidecarID {
+		// data.dir is new, and the altered settings were lost with the old one.
+		if err := l.logs.importOverrides(l.Partition.Topic, state.Overrides); err != nil {
+			return err
+		}
+	}
+	// A proposal that has not shown up yet still may.
+	next := claim{State: state}
+	old := l.claim.Load()
+	if old.Proposed != state.WriteID {
+		next.Proposed = old.Proposed
+	}
+	if old.State == nil || old.State.WriteID != state.WriteID || old.Lost {
+		if err := l.saveClaim(next); err != nil {
+			return err
+		}
+	}
+	if err := l.Local.AdvanceStartOffset(state.StartOffset); err != nil {
+		return err
+	}
+	l.agreed = true
+	return nil
+}
+
+// importOverrides sets those that the topic does not have here already.
+func (ls *Logs) importOverrides(topic string, overrides map[string]string) error {
+	missing := maps.Clone(overrides)
+	for key := range ls.Settings.Overrides(topic) {
+		delete(missing, key)
+	}
+	if len(missing) == 0 {
+		return nil
+	}
+	if _, err := ls.Settings.Alter(topic, missing, nil, false); err != nil {
+		return fault.Precondition.Errorf("the stored settings of topic %s do not fit this sidecar's: %w", topic, err)
+	}
+	return nil
+}
+
+// publish writes the first state of a log that the store does not know: a new
+// one, a restored one, or one from another store. If older records are not here,
+// it goes on only when told to give them up.
+func (l *Log) publish(ctx context.Context, giveUpMissing bool) error {
+	offsets := l.Local.Offsets()
+	if offsets.LocalStart > offsets.Start && !giveUpMissing {
+		return fault.Precondition.Errorf("the store has no state of %s, whose offsets %d to %d were tiered: check store.url, or give them up with `tiercel adopt`",
+			l.Partition, offsets.Start, offsets.LocalStart-1)
+	}
+	before, _, err := l.logs.Tier.Survey(ctx, l.Partition.Name())
+	if err != nil {
+		return err
+	}
+	if before.Live() {
+		return fault.Unavailable.Errorf("%s: %w", l.Partition, remote.ErrConflict)
+	}
+	return l.writeFirst(ctx, before)
+}
+
+func (l *Log) writeFirst(ctx context.Context, before *remote.LogState) error {
+	start := l.Local.Offsets().LocalStart
+	first := remote.LogState{TopicID: l.Partition.TopicID, StartOffset: start, HighestTieredOffset: start - 1, Epochs: historyOf(l.Local)}
+	if before != nil {
+		first.Number, first.Deleted = before.Number, before.Deleted
+	}
+	return l.write(ctx, first)
+}
+
+// historyOf covers every offset, also those before the first epoch known.
+func historyOf(local *localog.Log) kafka.History {
+	var history kafka.History
+	for _, e := range local.Epochs() {
+		history = append(history, kafka.EpochStart(e))
+	}
+	if len(history) == 0 {
+		return kafka.History{{}}
+	}
+	if history[0].Epoch > 0 && history[0].Offset > local.Offsets().LocalStart {
+		return append(kafka.History{{}}, history...)
+	}
+	history[0].Offset = 0
+	return history
+}
+
+// write adds next to the series, after the state whose number it bears.
+func (l *Log) write(ctx context.Context, next remote.LogState) error {
+	// One WriteID stands for all tries at one number, since any may land late.
+	c := *l.claim.Load()
+	if c.Proposed.IsZero() {
+		c.Proposed = kafka.NewID()
+		if err := l.saveClaim(c); err != nil {
+			return err
+		}
+	}
+	next.Number++
+	next.WriteID, next.Owner, next.Overrides = c.Proposed, l.logs.SidecarID, l.logs.Settings.Overrides(l.Partition.Topic)
+	l.agreed = false
+	if err := l.logs.Tier.WriteState(ctx, l.Partition, &next); errors.Is(err, remote.ErrConflict) {
+		return fault.Unavailable.Errorf("%s: %w", l.Partition, err)
+	} else if err != nil {
+		return err
+	}
+	if !next.Live() {
+		return l.logs.finishDelete(ctx, l.Partition)
+	}
+	return l.accept(&next)
+}
+
+// change writes the state as edit leaves it, with today's overrides, unless that
+// changes nothing. edit must not change slices in place.
+func (l *Log) change(ctx context.Context, edit func(*remote.LogState)) (err error) {
+	// A conflict is often our own write, retried after its reply was lost.
+	for range 3 {
+		if err := l.agree(ctx); err != nil {
+			return err
+		}
+		c := l.claim.Load()
+		if l.stopped.Err() != nil {
+			return localog.ErrClosed
+		} else if c.Lost {
+			return l.lost()
+		}
+		now, next := c.State, *c.State
+		edit(&next)
+		if next.StartOffset == now.StartOffset && next.HighestTieredOffset == now.HighestTieredOffset && next.Live() &&
+			now.Owner == l.logs.SidecarID && maps.Equal(now.Overrides, l.logs.Settings.Overrides(l.Partition.Topic)) {
+			return nil
+		}
+		if err = l.write(ctx, next); !errors.Is(err, remote.ErrConflict) {
+			break
+		}
+	}
+	return err
+}

@@ -1,0 +1,156 @@
+package hosted
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tiercel/tiercel/internal/background"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/localog"
+)
+
+// Log is one hosted log.
+type Log struct {
+	Partition kafka.Partition
+	Local     *localog.Log
+
+	logs             *Logs
+	tiering, rolling *background.Pass
+	// stopped ends when the log is removed.
+	stopped context.Context
+	stop    context.CancelFunc
+	// claim is replaced, never changed, and only in the log's turn.
+	claim   atomic.Pointer[claim]
+	failure atomic.Pointer[error]
+	// looked is closed once the bucket has been asked about the log, whatever
+	// came of it.
+	looked   chan struct{}
+	lookOnce func()
+
+	// The rest belongs to whoever has the log's turn.
+
+	// agreed is true while claim is known to match the bucket.
+	agreed bool
+	// checkedEnd is the end offset at which that was last made sure.
+	checkedEnd int64
+}
+
+func (ls *Logs) newLog(local *localog.Log) *Log {
+	l := &Log{Partition: nameOf(local.Partition()), Local: local, logs: ls, looked: make(chan struct{})}
+	l.lookOnce = sync.OnceFunc(func() { close(l.looked) })
+	l.stopped, l.stop = context.WithCancel(context.Background())
+	c := readClaim(local.Dir())
+	l.claim.Store(c)
+	if l.Partition.TopicID = local.TopicID(); c.State != nil {
+		l.Partition.TopicID = c.State.TopicID
+	} else if l.Partition.TopicID.IsZero() {
+		l.Partition.TopicID = kafka.NewID()
+	}
+	l.tiering = background.NewPass(ls.work, l.pass, l.report)
+	l.rolling = background.NewPass(ls.work, l.rollIfDue, func(err error) {
+		if err != nil {
+			l.report(err)
+		}
+	})
+	return l
+}
+
+// View returns the part of the log that is in the remote tier, or was.
+func (l *Log) View() remote.View {
+	v := remote.HostedView(l.Partition, l.claim.Load().State)
+	v.Start = max(v.Start, l.Local.Offsets().Start)
+	return v
+}
+
+// pass goes on to each step even if the one before failed, so that retention
+// can get a log past a segment that cannot be copied.
+func (l *Log) pass(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(l.stopped, cancel)()
+	if l.stopped.Err() != nil || l.logs.Tier.Writable() != nil {
+		return nil
+	}
+	if err := l.inTurn(ctx, l.checkOwnership); err != nil || l.stopped.Err() != nil || l.claim.Load().Lost {
+		return err
+	}
+	if err := l.logs.Tier.Index(ctx, l.Partition); err != nil {
+		return err
+	}
+	return errors.Join(l.expire(ctx), l.ship(ctx), l.release(ctx), l.logs.Tier.Trim(ctx, l.Partition, l.claim.Load().State.StartOffset))
+}
+
+func (l *Log) inTurn(ctx context.Context, work func(context.Context) error) error {
+	release, err := l.logs.turns.Take(ctx, l.Partition.Name())
+	if err != nil {
+		return err
+	}
+	defer release()
+	if l.stopped.Err() != nil {
+		return localog.ErrClosed
+	}
+	return work(ctx)
+}
+
+func (l *Log) rollIfDue(context.Context) error {
+	if hosted, _ := l.logs.Hosted(l.Partition); hosted != l || l.Local.Err() != nil || l.logs.Tier.Writable() != nil {
+		return nil
+	}
+	_, err := l.Local.RollIfDue()
+	return err
+}
+
+func (l *Log) applySettings() {
+	if err := l.Local.SetConfig(l.logs.localConfig(l.Partition.Topic)); err != nil && l.Local.Err() == nil {
+		l.report(err)
+	}
+}
+
+// report logs a failure once, not at each retry.
+func (l *Log) report(err error) {
+	if l.stopped.Err() != nil {
+		return
+	}
+	old := l.failure.Swap(&err)
+	if failing := old != nil && *old != nil; err != nil && (!failing || (*old).Error() != err.Error()) {
+		l.logs.Log.Warn("tiering failed, and will be retried", "partition", l.Partition.String(), "error", err)
+	} else if err == nil && failing {
+		l.logs.Log.Info("tiering works again", "partition", l.Partition.String())
+	}
+}
+
+// Status describes a log's place in both tiers.
+type Status struct {
+	localog.Offsets
+	LocalBytes int64
+	// The lag is the sealed segments that are still to be shipped.
+	LagSegments, LagBytes int64
+	Lag                   time.Duration
+	// Err is why the log is offline, lost to another owner, or behind.
+	Err error
+}
+
+// Status makes no request to the store.
+func (l *Log) Status() Status {
+	c := l.claim.Load()
+	s := Status{Offsets: l.Local.Offsets(), Err: errors.Join(l.Local.Err(), c.damage)}
+	if failure := l.failure.Load(); s.Err == nil && c.Lost {
+		s.Err = l.lost()
+	} else if s.Err == nil && failure != nil {
+		s.Err = *failure
+	}
+	tiered := l.logs.Settings.Topic(l.Partition.Topic).RemoteStorageEnable
+	for _, segment := range l.Local.Segments() {
+		s.LocalBytes += segment.Size
+		if tiered && segment.Sealed && segment.Size > 0 && (c.State == nil || segment.NextOffset > c.State.HighestTieredOffset+1) {
+			s.LagSegments++
+			s.LagBytes += segment.Size
+			s.Lag = max(s.Lag, time.Since(segment.LastWritten))
+		}
+	}
+	return s
+}
