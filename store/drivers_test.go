@@ -52,8 +52,12 @@ func onEachS3Driver(t *testing.T, server testenv.S3, suite func(*testing.T, site
 	}
 }
 
-func TestConformanceOnFiles(t *testing.T) {
-	conformance(t, directory)
+func TestConformanceOnFiles(t *testing.T) { conformance(t, directory) }
+
+func TestLargeListingsOnFiles(t *testing.T) {
+	if testing.Short() {
+		t.Skip("large test: run without -short")
+	}
 	paging(t, directory)
 }
 

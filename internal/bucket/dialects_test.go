@@ -113,6 +113,22 @@ func TestUploadsStayChecksummedWhateverTheStoreMakesOfCRC32C(t *testing.T) {
 	}
 }
 
+func TestFirstPartThatTheStoreDoesNotConfirmIsSentAgain(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, r *rig) {
+		require.NoError(t, r.put("confirmed", []byte("data")))
+		r.proxy.SetHook(func(req request) fault {
+			req.HTTP.Header.Del(crcHeader)
+			req.HTTP.Header.Del("X-Amz-Checksum-Algorithm")
+			if req.Operation == "UploadPart" && req.Number == 1 {
+				req.HTTP.Body = flipped{req.HTTP.Body}
+			}
+			return fault{Resign: true}
+		})
+		require.NoError(t, r.CompleteUpload(t.Context(), r.sendParts("key", []byte("data"))))
+		r.reads([]byte("data"), "key", 0, 0)
+	})
+}
+
 func compress(reply *http.Response) {
 	if reply.StatusCode != http.StatusOK || reply.Request.Method != http.MethodGet || reply.Header.Get("Content-Encoding") != "" {
 		return
