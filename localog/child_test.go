@@ -2,6 +2,7 @@ package localog
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
 
@@ -86,22 +88,27 @@ func hostManyPartitions(args []string) error {
 		if err != nil {
 			return err
 		}
+		var group errgroup.Group
+		group.SetLimit(64)
 		for i := range int32(partitions) {
-			l, err := m.Log(Partition{"events", i})
-			if round == 0 {
-				l, err = m.Create(Partition{"events", i}, Origin{})
-			}
-			if err != nil {
-				return err
-			}
-			if _, err := l.Append(sizedBatch(round, 200), buffered); err != nil {
-				return err
-			}
-			if content, err := readFrom(l, 0); err != nil || string(content) != string(filled(0, round+1)) {
-				return fmt.Errorf("partition %d has %d bytes: %w", i, len(content), err)
-			}
+			group.Go(func() error {
+				l, err := m.Log(Partition{"events", i})
+				if round == 0 {
+					l, err = m.Create(Partition{"events", i}, Origin{})
+				}
+				if err != nil {
+					return err
+				}
+				if _, err := l.Append(sizedBatch(round, 200), buffered); err != nil {
+					return err
+				}
+				if content, err := readFrom(l, 0); err != nil || string(content) != string(filled(0, round+1)) {
+					return fmt.Errorf("partition %d has %d bytes: %w", i, len(content), err)
+				}
+				return nil
+			})
 		}
-		if err := m.Close(); err != nil {
+		if err := errors.Join(group.Wait(), m.Close()); err != nil {
 			return err
 		}
 	}

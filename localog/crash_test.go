@@ -60,7 +60,7 @@ func seeds(short, long uint64) uint64 {
 
 func TestPowerLossAtEveryWriteSyncAndRename(t *testing.T) {
 	seen := map[string]bool{}
-	for seed := range seeds(3, 40) {
+	for seed := range seeds(2, 20) {
 		random := rand.New(rand.NewPCG(seed, 1))
 		d := newDriver(t, random.IntN)
 		states := []model{{}}

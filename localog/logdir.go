@@ -8,8 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 )
 
 // logDir is one of a manager's directories. It does not change after opening.
@@ -105,28 +103,31 @@ func (m *Manager) found(p Partition, d *logDir) {
 	m.logs[p] = entry
 }
 
-// byRoom returns the working directories, the best for a new log first. Those
-// with a log that has failed come last.
-func (m *Manager) byRoom() []*logDir {
-	logs, failed := map[*logDir]int64{}, map[*logDir]bool{}
+// byRoom returns the working directories, the best for p first. Those with a
+// log that has failed come last.
+func (m *Manager) byRoom(p Partition) []*logDir {
+	dirs := slices.DeleteFunc(slices.Clone(m.dirs), func(d *logDir) bool { return d.err != nil })
+	if len(dirs) == 1 {
+		return dirs
+	}
+	free, logs := map[*logDir]int64{}, map[*logDir]int64{}
+	for _, d := range dirs {
+		_, free[d], _ = m.fs.Space(d.path) // none, if that fails
+	}
 	m.mu.Lock()
+	defer m.mu.Unlock()
 	for _, entry := range m.logs {
-		logs[entry.dir]++
-		failed[entry.dir] = failed[entry.dir] || entry.log != nil && entry.log.Err() != nil
-	}
-	m.mu.Unlock()
-	room := map[*logDir]int64{}
-	var dirs []*logDir
-	for _, d := range m.dirs {
-		if d.err != nil {
-			continue
-		}
-		dirs = append(dirs, d)
-		if _, free, err := m.fs.Space(d.path); err == nil && !failed[d] {
-			room[d] = free / (logs[d] + 1)
+		if logs[entry.dir]++; entry.log != nil && errors.Is(entry.log.Err(), ErrOffline) {
+			free[entry.dir] = 0
 		}
 	}
-	slices.SortStableFunc(dirs, func(a, b *logDir) int { return cmp.Compare(room[b], room[a]) })
+	for other, d := range m.changing {
+		if _, counted := m.logs[other]; !counted {
+			logs[d]++
+		}
+	}
+	slices.SortStableFunc(dirs, func(a, b *logDir) int { return cmp.Compare(free[b]/(logs[b]+1), free[a]/(logs[a]+1)) })
+	m.changing[p] = dirs[0]
 	return dirs
 }
 
@@ -179,61 +180,4 @@ func (l *Log) size() (size int64) {
 		size += s.Size
 	}
 	return size
-}
-
-// With several directories, each keeps a catalog of where the others' logs are.
-// So the logs of one that fails are offline, and nobody creates them anew.
-
-func (m *Manager) writeCatalogs() {
-	if len(m.dirs) == 1 {
-		return
-	}
-	var lines []string
-	for _, p := range m.Partitions() {
-		if entry, err := m.lookUp(p); err == nil {
-			lines = append(lines, p.String()+" "+strconv.Quote(entry.dir.path))
-		}
-	}
-	for _, d := range m.dirs {
-		if d.err != nil {
-			continue
-		}
-		if err := m.pool.ReplaceFile(filepath.Join(d.path, catalogFile), formatList(lines)); err != nil {
-			m.logger.Warn("could not write the list of partitions", "error", err)
-		}
-	}
-}
-
-func (m *Manager) readCatalogs() {
-	for _, source := range m.dirs {
-		text, err := m.pool.ReadFile(filepath.Join(source.path, catalogFile), maxTextBytes)
-		if source.err != nil || errors.Is(err, os.ErrNotExist) {
-			continue
-		}
-		places, parseErr := parseCatalog(text)
-		if err = cmp.Or(err, parseErr); err != nil {
-			m.logger.Warn("could not read the list of partitions", "dir", source.path, "error", err)
-		}
-		for p, path := range places {
-			i := slices.IndexFunc(m.dirs, func(d *logDir) bool { return d.path == path && d.err != nil })
-			if _, known := m.logs[p]; !known && i >= 0 {
-				m.logs[p] = placed{dir: m.dirs[i], err: m.dirs[i].failure()}
-			}
-		}
-	}
-}
-
-func parseCatalog(text []byte) (map[Partition]string, error) {
-	lines, err := parseList(text)
-	places := map[Partition]string{}
-	for _, line := range lines {
-		name, quoted, _ := strings.Cut(line, " ")
-		p, ok := parsePartition(name)
-		path, err := strconv.Unquote(quoted)
-		if !ok || err != nil {
-			return nil, fmt.Errorf("line %.300q is not a partition and a directory", line)
-		}
-		places[p] = path
-	}
-	return places, err
 }

@@ -20,10 +20,29 @@ type Manager struct {
 	*env
 	dirs []*logDir
 
-	changeMu sync.Mutex // held to create, delete and close
-	mu       sync.Mutex // guards what follows
-	logs     map[Partition]placed
-	closed   bool
+	catalogMu sync.Mutex
+
+	mu          sync.Mutex // guards what follows
+	logs        map[Partition]placed
+	changing    map[Partition]*logDir // being created or deleted, with the directory once it is chosen
+	changeEnded sync.Cond
+	closed      bool
+}
+
+// claim waits until nobody else is creating or deleting p, and returns the function that ends the claim.
+func (m *Manager) claim(p Partition) (release func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, busy := m.changing[p]; busy; _, busy = m.changing[p] {
+		m.changeEnded.Wait()
+	}
+	m.changing[p] = nil
+	return func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		delete(m.changing, p)
+		m.changeEnded.Broadcast()
+	}
 }
 
 // placed is a partition in a directory, with its log or the reason why it has none.
@@ -43,7 +62,8 @@ func OpenManager(dirs []string, opts Options) (*Manager, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{env: e, logs: map[Partition]placed{}}
+	m := &Manager{env: e, logs: map[Partition]placed{}, changing: map[Partition]*logDir{}}
+	m.changeEnded.L = &m.mu
 	if err := m.openDirs(dirs); err != nil {
 		for _, d := range m.dirs {
 			unlock(d.locks)
@@ -63,20 +83,26 @@ func OpenManager(dirs []string, opts Options) (*Manager, error) {
 	return m, nil
 }
 
-func (m *Manager) open(p Partition, d *logDir) placed {
-	config := m.defaults
+func (m *Manager) configOf(p Partition) Config {
 	if m.configFor != nil {
-		config = m.configFor(p)
+		return m.configFor(p)
 	}
+	return m.defaults
+}
+
+func (m *Manager) open(p Partition, d *logDir) {
 	entry := placed{dir: d}
-	if entry.log, entry.err = m.openLog(d.pathOf(p), config); entry.err != nil {
+	if entry.log, entry.err = m.openLog(d.pathOf(p), m.configOf(p)); entry.err != nil {
 		m.logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
 		entry.err = offline(d.pathOf(p), markFull(entry.err))
 	}
+	m.put(p, entry)
+}
+
+func (m *Manager) put(p Partition, entry placed) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.logs[p] = entry
-	return entry
 }
 
 func (m *Manager) lookUp(p Partition) (placed, error) {
@@ -125,32 +151,31 @@ func (m *Manager) Create(p Partition, origin Origin) (*Log, error) {
 	if err := cmp.Or(p.validate(), origin.validate()); err != nil {
 		return nil, err
 	}
-	m.changeMu.Lock()
-	defer m.changeMu.Unlock()
+	defer m.claim(p)()
 	if _, err := m.lookUp(p); err == nil {
 		return nil, fmt.Errorf("%w: %s", ErrExists, p)
 	} else if !errors.Is(err, ErrNotFound) {
 		return nil, err
 	}
 	var failures error
-	for _, d := range m.byRoom() {
+	for _, d := range m.byRoom(p) {
 		visible, err := m.createIn(d, p, origin)
 		if !visible {
 			failures = errors.Join(failures, err)
 			continue
 		}
+		var l *Log
 		if err == nil {
-			err = m.open(p, d).err
+			l, err = m.openLog(d.pathOf(p), m.configOf(p))
 		}
 		if err == nil {
+			m.put(p, placed{dir: d, log: l})
 			m.writeCatalogs()
-			return m.Log(p)
+			return l, nil
 		}
 		// Nobody has seen the log, so it can go again.
 		if undoErr := m.remove(p, d); undoErr != nil {
-			m.mu.Lock()
-			m.logs[p] = placed{dir: d, err: offline(d.pathOf(p), undoErr)}
-			m.mu.Unlock()
+			m.put(p, placed{dir: d, err: offline(d.pathOf(p), undoErr)})
 		}
 		return nil, markFull(err)
 	}
@@ -178,8 +203,7 @@ func (m *Manager) createIn(d *logDir, p Partition, origin Origin) (visible bool,
 // Delete closes a log and durably removes it, even if it is damaged. Deleting
 // what is absent succeeds. A log in a directory that is offline cannot be deleted.
 func (m *Manager) Delete(p Partition) error {
-	m.changeMu.Lock()
-	defer m.changeMu.Unlock()
+	defer m.claim(p)()
 	entry, err := m.lookUp(p)
 	if errors.Is(err, ErrNotFound) {
 		return nil
@@ -217,11 +241,12 @@ func (m *Manager) remove(p Partition, d *logDir) error {
 
 // Close syncs and closes every log, and unlocks the directories.
 func (m *Manager) Close() error {
-	m.changeMu.Lock()
-	defer m.changeMu.Unlock()
 	m.mu.Lock()
-	entries, closed := slices.Collect(maps.Values(m.logs)), m.closed
-	m.closed = true
+	closed := m.closed
+	for m.closed = true; len(m.changing) > 0; {
+		m.changeEnded.Wait()
+	}
+	entries := slices.Collect(maps.Values(m.logs))
 	m.mu.Unlock()
 	if closed {
 		return nil

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -206,4 +207,22 @@ func TestDescriptorsStayWithinTheSettingUnderLoad(t *testing.T) {
 	require.NoError(t, m.Close())
 	now, most := fs.OpenFiles()
 	require.Equal(t, [2]int{0, 4}, [2]int{now, most})
+}
+
+func TestConcurrentCreatesMakeOneLogEachAndSpreadThem(t *testing.T) {
+	m := openManager(t, []string{"/a", "/b"}, inMemory(crashfs.New(), Config{}))
+	var created atomic.Int64
+	var workers sync.WaitGroup
+	for i := range int32(60) {
+		workers.Go(func() {
+			if _, err := m.Create(Partition{"events", i % 20}, Origin{}); err == nil {
+				created.Add(1)
+			} else {
+				assert.ErrorIs(t, err, ErrExists)
+			}
+		})
+	}
+	workers.Wait()
+	require.Equal(t, int64(20), created.Load())
+	require.InDelta(t, 10, len(m.Describe()[0].Logs), 1)
 }

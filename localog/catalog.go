@@ -1,0 +1,72 @@
+package localog
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// With several directories, each keeps a catalog of where the others' logs are.
+// So the logs of one that fails are offline, and nobody creates them anew.
+
+func (m *Manager) writeCatalogs() {
+	if len(m.dirs) == 1 {
+		return
+	}
+	m.catalogMu.Lock()
+	defer m.catalogMu.Unlock()
+	var lines []string
+	m.mu.Lock()
+	for p, entry := range m.logs {
+		lines = append(lines, p.String()+" "+strconv.Quote(entry.dir.path))
+	}
+	m.mu.Unlock()
+	slices.Sort(lines)
+	for _, d := range m.dirs {
+		if d.err != nil {
+			continue
+		}
+		if err := m.pool.ReplaceFile(filepath.Join(d.path, catalogFile), formatList(lines)); err != nil {
+			m.logger.Warn("could not write the list of partitions", "error", err)
+		}
+	}
+}
+
+func (m *Manager) readCatalogs() {
+	for _, source := range m.dirs {
+		text, err := m.pool.ReadFile(filepath.Join(source.path, catalogFile), maxTextBytes)
+		if source.err != nil || errors.Is(err, os.ErrNotExist) {
+			continue
+		}
+		places, parseErr := parseCatalog(text)
+		if err = cmp.Or(err, parseErr); err != nil {
+			m.logger.Warn("could not read the list of partitions", "dir", source.path, "error", err)
+		}
+		for p, path := range places {
+			i := slices.IndexFunc(m.dirs, func(d *logDir) bool { return d.path == path && d.err != nil })
+			if _, known := m.logs[p]; !known && i >= 0 {
+				m.logs[p] = placed{dir: m.dirs[i], err: m.dirs[i].failure()}
+			}
+		}
+	}
+}
+
+func parseCatalog(text []byte) (map[Partition]string, error) {
+	lines, err := parseList(text)
+	places := map[Partition]string{}
+	for _, line := range lines {
+		name, quoted, _ := strings.Cut(line, " ")
+		p, ok := parsePartition(name)
+		path, err := strconv.Unquote(quoted)
+		if !ok || err != nil {
+			return nil, fmt.Errorf("line %.300q is not a partition and a directory", line)
+		}
+		places[p] = path
+	}
+	return places, err
+}
