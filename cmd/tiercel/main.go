@@ -49,7 +49,7 @@ func newRootCommand() *cobra.Command {
 	})
 	addGroup(root, "Call a sidecar:", newProduceCommand(), newConsumeCommand(), newStatusCommand(), newSegmentsCommand(),
 		newUploadCommand(), newConfigsCommand(), newLogDirsCommand(), newAdoptCommand())
-	addGroup(root, "Work on local files:", newKeyringCommand())
+	addGroup(root, "Work on local files:", newDumpLogCommand(), newDowngradeCommand(), newKeyringCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }
