@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -28,8 +29,6 @@ type Partition struct {
 	Offset int64
 	// MaxBytes is above 0.
 	MaxBytes int64
-	// Err, if set, is the partition's answer.
-	Err error
 }
 
 // Request is a fetch whose limits are all above 0.
@@ -37,6 +36,8 @@ type Request struct {
 	Partitions         []Partition
 	MaxBytes, MinBytes int64
 	MaxWait            time.Duration
+	// Hurry, once closed, ends the wait.
+	Hurry <-chan struct{}
 }
 
 // Reply is one frame of a fetch.
@@ -47,13 +48,8 @@ type Reply struct {
 	Frame                        *limit.Frame
 	NextOffset, LogStart, LogEnd int64
 	Err                          error
-}
-
-// Result sums up a fetch.
-type Result struct {
-	// Cut is true if the request's limit left data unsent.
-	Cut                     bool
-	LocalBytes, RemoteBytes int64
+	// Remote is true if the data or the error came from reading a remote segment.
+	Remote bool
 }
 
 // fetch is a fetch in progress.
@@ -63,9 +59,12 @@ type fetch struct {
 	parts []*part
 	fail  context.CancelCauseFunc
 
-	mu     sync.Mutex
-	send   func(Reply) error
-	result Result
+	// cut is true if the request's limit left data unsent.
+	cut atomic.Bool
+
+	mu    sync.Mutex
+	send  func(Reply) error
+	total int64
 }
 
 // part is a partition's progress. One goroutine at a time uses it.
@@ -73,7 +72,9 @@ type part struct {
 	Partition
 	index int
 	log   log
-	// opened is nil once log or Err is known and has been noticed.
+	// err, once set, is the partition's answer.
+	err error
+	// opened is nil once log or err is known and has been noticed.
 	opened chan struct{}
 	sent   int64
 	// answered is true if the last frame said all there is to say.
@@ -82,9 +83,10 @@ type part struct {
 	starved bool
 }
 
-// Fetch gives each frame to send, one at a time. It fails only if send does or
-// ctx ends; a partition's failure is one of its frames.
-func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) error) (Result, error) {
+// Fetch gives each frame to send, one at a time, and reports whether MaxBytes
+// left data unsent. It fails only if send does or ctx ends; a partition's failure
+// is one of its frames.
+func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) error) (cut bool, _ error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	var lookups sync.WaitGroup
 	defer lookups.Wait()
@@ -95,15 +97,14 @@ func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) er
 	}
 	for deadline := time.Now().Add(request.MaxWait); ; {
 		f.openAll(ctx, &lookups)
-		if left := time.Until(deadline); left <= 0 || ctx.Err() != nil || f.satisfied() {
+		left := time.Until(deadline)
+		if left <= 0 || ctx.Err() != nil || f.satisfied() || !f.await(ctx, left) {
 			break
-		} else {
-			f.await(ctx, left)
 		}
 	}
 	f.readShares(ctx)
 	f.readLeftover(ctx)
-	return f.result, context.Cause(ctx)
+	return f.cut.Load(), context.Cause(ctx)
 }
 
 // openAll finds each partition's range. Those in the bucket are asked at once,
@@ -111,11 +112,11 @@ func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) er
 func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 	var slots chan struct{}
 	for _, p := range f.parts {
-		if p.Err != nil {
+		if p.err != nil {
 			continue
 		}
 		open := func() {
-			p.Err = fault.Catch(func() (err error) {
+			p.err = fault.Catch(func() (err error) {
 				if p.log, err = f.open(ctx, p.Partition.Partition, p.Offset); err != nil {
 					return err
 				}
@@ -165,7 +166,7 @@ func (f *fetch) noticeOpened(ctx context.Context) bool {
 	return all
 }
 
-func (p *part) hasData() bool { return p.opened == nil && p.Err == nil && p.Offset < p.log.End }
+func (p *part) hasData() bool { return p.opened == nil && p.err == nil && p.Offset < p.log.End }
 
 func (f *fetch) anyData() bool {
 	for _, p := range f.parts {
@@ -180,7 +181,7 @@ func (f *fetch) anyData() bool {
 func (f *fetch) satisfied() bool {
 	var total int64
 	for _, p := range f.parts {
-		if p.opened != nil || p.Err != nil {
+		if p.opened != nil || p.err != nil {
 			return true
 		}
 		if total < f.MinBytes && p.hasData() {
@@ -196,8 +197,9 @@ func (f *fetch) satisfied() bool {
 	return total >= min(f.MinBytes, f.MaxBytes)
 }
 
-// await returns when a partition may have grown, or after the time given.
-func (f *fetch) await(ctx context.Context, most time.Duration) {
+// await returns when a partition may have grown, or after the time given. It
+// returns false if told to hurry.
+func (f *fetch) await(ctx context.Context, most time.Duration) bool {
 	for _, p := range f.parts {
 		if p.log.hosted == nil {
 			most = min(most, remotePoll)
@@ -213,9 +215,14 @@ func (f *fetch) await(ctx context.Context, most time.Duration) {
 			})
 		}
 	}
-	<-ctx.Done()
-	wake()
-	waiters.Wait()
+	defer waiters.Wait()
+	defer wake()
+	select {
+	case <-ctx.Done():
+		return true
+	case <-f.Hurry:
+		return false
+	}
 }
 
 // readShares shares the limit out in the request's order, by what is known
@@ -277,9 +284,8 @@ func (f *fetch) readLeftover(ctx context.Context) {
 			p.opened = nil
 		}
 		if late || p.starved {
-			sent := f.result.LocalBytes + f.result.RemoteBytes
 			if p.hasData() {
-				f.read(ctx, p, min(p.MaxBytes-p.sent, f.MaxBytes-sent), sent == 0)
+				f.read(ctx, p, min(p.MaxBytes-p.sent, f.MaxBytes-f.total), f.total == 0)
 			}
 			f.answer(p)
 		}
@@ -288,8 +294,8 @@ func (f *fetch) readLeftover(ctx context.Context) {
 
 // answer makes sure that the partition's last frame has its offsets or its error.
 func (f *fetch) answer(p *part) {
-	if !p.answered || p.Err != nil {
-		_ = f.emit(p, nil, false) // A failure ends the whole fetch.
+	if !p.answered || p.err != nil {
+		_ = f.emit(p, nil, p.err != nil && p.log.Start <= p.Offset && p.Offset < p.log.localStart) // A failure ends the whole fetch.
 	}
 }
 
@@ -299,23 +305,13 @@ func (f *fetch) emit(p *part, frame *limit.Frame, remote bool) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if frame != nil {
-		counter := &f.result.LocalBytes
-		if remote {
-			counter = &f.result.RemoteBytes
-		}
-		*counter += int64(len(frame.Data))
+		f.total += int64(len(frame.Data))
 		p.sent += int64(len(frame.Data))
 	}
 	p.answered = true
-	if err := f.send(Reply{p.index, frame, p.Offset, p.log.Start, p.log.End, p.Err}); err != nil {
+	if err := f.send(Reply{p.index, frame, p.Offset, p.log.Start, p.log.End, p.err, remote}); err != nil {
 		f.fail(err)
 		return errNotSent
 	}
 	return nil
-}
-
-func (f *fetch) noteCut() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.result.Cut = true
 }

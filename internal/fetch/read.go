@@ -67,7 +67,7 @@ func (f *fetch) measure(p *part, most int64, exempt bool) (bound int64, more boo
 // read sends up to allowance bytes of a partition, or if it is exempt at least
 // one batch. It leaves a failure in the partition.
 func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool) {
-	p.Err = fault.Catch(func() error {
+	p.err = fault.Catch(func() error {
 		for start, tries := p.sent, 0; p.Offset < p.log.End; {
 			t := &transfer{fetch: f, part: p, room: allowance - (p.sent - start), exempt: exempt && p.sent == start}
 			sent := p.sent
@@ -93,7 +93,7 @@ func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool)
 			}
 			if err != nil || !more {
 				if err == nil && t.full && (p.starved || p.MaxBytes >= f.MaxBytes) {
-					f.noteCut()
+					f.cut.Store(true)
 				}
 				return err
 			}

@@ -29,12 +29,13 @@ const (
 var errOtherOwner = errors.New("its log's retention deletes it: use DeleteRecords or DeleteLog")
 
 // Delete deletes a segment that was handed in. It succeeds once the intent is
-// durable; the state returned says whether the store has carried it out.
-func (t *Tier) Delete(ctx context.Context, id kafka.SegmentID) (*pb.RemoteLogSegmentMetadata, error) {
+// durable; the state returned says whether the store has carried it out. allow,
+// if set, may refuse once the segment is known.
+func (t *Tier) Delete(ctx context.Context, id kafka.SegmentID, allow func(*pb.RemoteLogSegmentMetadata) error) (*pb.RemoteLogSegmentMetadata, error) {
 	if err := t.Writable(); err != nil {
 		return nil, err
 	}
-	record, err := t.startDelete(ctx, id, false)
+	record, err := t.startDelete(ctx, id, false, allow)
 	if err != nil {
 		return nil, err
 	}
@@ -50,7 +51,7 @@ func (t *Tier) Delete(ctx context.Context, id kafka.SegmentID) (*pb.RemoteLogSeg
 
 // DeleteHosted deletes a segment of a hosted log.
 func (t *Tier) DeleteHosted(ctx context.Context, id kafka.SegmentID) error {
-	if _, err := t.startDelete(ctx, id, true); err != nil {
+	if _, err := t.startDelete(ctx, id, true, nil); err != nil {
 		return err
 	}
 	return t.finishDelete(ctx, id)
@@ -75,9 +76,9 @@ func (t *Tier) tryNow(ctx context.Context, work func(context.Context) error) (do
 	return err == nil, err
 }
 
-func (t *Tier) startDelete(ctx context.Context, id kafka.SegmentID, hosted bool) (metadata.Segment, error) {
+func (t *Tier) startDelete(ctx context.Context, id kafka.SegmentID, hosted bool, allow func(*pb.RemoteLogSegmentMetadata) error) (metadata.Segment, error) {
 	record, err := t.record(id)
-	if err != nil || record.Metadata.GetState() == metadata.DeleteStarted && record.Hosted == hosted {
+	if err != nil {
 		return record, err
 	}
 	if record.Metadata == nil {
@@ -85,6 +86,12 @@ func (t *Tier) startDelete(ctx context.Context, id kafka.SegmentID, hosted bool)
 	}
 	if record.Hosted != hosted {
 		return record, fault.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner)
+	}
+	if allow != nil {
+		err = allow(record.Metadata)
+	}
+	if err != nil || record.Metadata.State == metadata.DeleteStarted {
+		return record, err
 	}
 	t.cancelCopies(id)
 	release, err := t.turns.Take(ctx, id)
@@ -183,7 +190,7 @@ func (t *Tier) startDeletes(ctx context.Context, p kafka.Partition, hosted bool)
 	return t.eachRecord(p, 0, func(records []metadata.Segment) (bool, error) {
 		return true, inParallel(records, func(record metadata.Segment) (err error) {
 			if record.Hosted == hosted {
-				_, err = t.startDelete(ctx, idOf(record), hosted)
+				_, err = t.startDelete(ctx, idOf(record), hosted, nil)
 			}
 			return err
 		})
@@ -197,7 +204,7 @@ func (t *Tier) finishPartition(ctx context.Context, p kafka.Partition, hosted bo
 			return err
 		}
 		err = inParallel(page, func(found segment.Objects) error {
-			_, err := t.startDelete(ctx, found.ID, hosted)
+			_, err := t.startDelete(ctx, found.ID, hosted, nil)
 			if err == nil {
 				err = t.finishDelete(ctx, found.ID)
 			}

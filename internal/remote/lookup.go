@@ -218,6 +218,12 @@ func (t *Tier) Unfinished(p kafka.Partition) ([]*pb.RemoteLogSegmentMetadata, er
 	return started, err
 }
 
+// Deleting returns the segments whose delete is not yet carried out.
+func (t *Tier) Deleting() ([]metadata.Segment, error) {
+	pending, err := t.meta.Pending(metadata.Partition{})
+	return slices.DeleteFunc(pending, func(s metadata.Segment) bool { return s.Metadata.State != metadata.DeleteStarted }), err
+}
+
 // Confirm checks in the bucket that a segment's three objects are there.
 func (t *Tier) Confirm(ctx context.Context, id kafka.SegmentID) error {
 	m, err := segment.ReadManifest(ctx, t.bucket, id)

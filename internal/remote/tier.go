@@ -108,11 +108,6 @@ func (t *Tier) Kick() {
 	}
 }
 
-// Pass makes a background pass and waits for it. It must not overlap Kick's.
-func (t *Tier) Pass(ctx context.Context) error {
-	return errors.Join(t.finishPending(ctx), t.refresh(ctx))
-}
-
 // Ready returns nil once the store has passed its check.
 func (t *Tier) Ready(ctx context.Context) error {
 	t.mu.Lock()

@@ -1,0 +1,161 @@
+// Package metrics holds the Prometheus metrics. Their names are a public promise.
+// Everything is safe for concurrent use.
+package metrics
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/version"
+	"github.com/tiercel/tiercel/store"
+)
+
+const (
+	// maxTopics is how many topics get a label of their own.
+	maxTopics = 200
+	// otherTopics is not a legal topic name.
+	otherTopics = "(other)"
+)
+
+// Metrics counts what a sidecar does.
+type Metrics struct {
+	Registry *prometheus.Registry
+
+	copies, fetches, deletes operation
+	segmentSizes             prometheus.Histogram
+	fetchedBytes             *prometheus.CounterVec
+	cappedFetches            prometheus.Counter
+	storeRequests            *prometheus.CounterVec
+	storeBytes               *prometheus.CounterVec
+	storeSeconds             *prometheus.HistogramVec
+	calls                    *prometheus.CounterVec
+
+	mu     sync.Mutex
+	topics map[string]bool
+}
+
+type operation struct{ requests, errors, bytes *prometheus.CounterVec }
+
+// New returns metrics in a registry of their own.
+func New() *Metrics {
+	m := &Metrics{Registry: prometheus.NewRegistry(), topics: map[string]bool{}}
+	m.Registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	factory := promauto.With(m.Registry)
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return factory.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+	}
+	remote := func(verb, what string) operation {
+		return operation{
+			counter("tiercel_remote_"+verb+"_requests_total", "Attempts to "+what+".", "topic"),
+			counter("tiercel_remote_"+verb+"_errors_total", "Failed attempts to "+what+".", "topic"),
+			counter("tiercel_remote_"+verb+"_bytes_total", "Bytes, before compression, of attempts to "+what+" that succeeded.", "topic"),
+		}
+	}
+	m.copies, m.fetches, m.deletes = remote("copy", "copy a segment"), remote("fetch", "read from the remote tier"), remote("delete", "delete a segment")
+	m.segmentSizes = factory.NewHistogram(prometheus.HistogramOpts{
+		Name: "tiercel_remote_segment_size_bytes", Help: "Sizes of the segments copied.", Buckets: prometheus.ExponentialBuckets(1<<20, 2, 21),
+	})
+	m.fetchedBytes = counter("tiercel_fetch_bytes_total", "Bytes returned by Fetch.", "tier")
+	m.cappedFetches = counter("tiercel_fetch_capped_total", "Calls of Fetch and ReadSegment that fetch.max.bytes cut short.").WithLabelValues()
+	m.storeRequests = counter("tiercel_store_requests_total", "Requests to the store, each retry included.", "operation", "result")
+	m.storeBytes = counter("tiercel_store_bytes_total", "Bytes sent to or read from the store.", "operation")
+	m.storeSeconds = factory.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "tiercel_store_request_duration_seconds", Help: "Time spent waiting for the store.", Buckets: prometheus.ExponentialBuckets(0.001, 4, 9),
+	}, []string{"operation"})
+	m.calls = counter("tiercel_grpc_calls_total", "Finished gRPC calls.", "method", "code")
+	factory.NewGauge(prometheus.GaugeOpts{
+		Name: "tiercel_build_info", Help: "Always 1.", ConstLabels: prometheus.Labels{"version": version.String()},
+	}).Set(1)
+	return m
+}
+
+func (m *Metrics) label(topic string) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.topics[topic] {
+		if len(m.topics) == maxTopics {
+			return otherTopics
+		}
+		m.topics[topic] = true
+	}
+	return topic
+}
+
+// count gives all three series a value, so that a first error shows as a rise.
+func (o operation) count(topic string, bytes int64, err error) {
+	o.requests.WithLabelValues(topic).Inc()
+	failures, moved := o.errors.WithLabelValues(topic), o.bytes.WithLabelValues(topic)
+	if err == nil {
+		moved.Add(float64(bytes))
+	} else if !errors.Is(err, context.Canceled) {
+		failures.Inc()
+	}
+}
+
+// Copied counts an attempt to copy a segment.
+func (m *Metrics) Copied(id kafka.SegmentID, bytes int64, err error) {
+	if m.copies.count(m.label(id.Topic), bytes, err); err == nil {
+		m.segmentSizes.Observe(float64(bytes))
+	}
+}
+
+// Deleted counts an attempt to delete a segment.
+func (m *Metrics) Deleted(id kafka.SegmentID, bytes int64, err error) {
+	m.deletes.count(m.label(id.Topic), bytes, err)
+}
+
+// ReadRemote counts a read of one partition or segment from the remote tier.
+func (m *Metrics) ReadRemote(topic string, bytes int64, err error) {
+	m.fetches.count(m.label(topic), bytes, err)
+}
+
+// Fetched counts the bytes of one call of Fetch.
+func (m *Metrics) Fetched(local, remote int64) {
+	m.fetchedBytes.WithLabelValues("local").Add(float64(local))
+	m.fetchedBytes.WithLabelValues("remote").Add(float64(remote))
+}
+
+// Capped counts a call that fetch.max.bytes cut short.
+func (m *Metrics) Capped() { m.cappedFetches.Inc() }
+
+// Called counts a finished gRPC call.
+func (m *Metrics) Called(method, code string) { m.calls.WithLabelValues(method, code).Inc() }
+
+var storeResults = []struct {
+	name   string
+	causes []error
+}{
+	{"not_found", []error{store.ErrNotFound, store.ErrNoUpload}},
+	{"exists", []error{store.ErrExists}},
+	{"denied", []error{store.ErrDenied}},
+	{"unavailable", []error{store.ErrUnavailable}},
+	{"canceled", []error{context.Canceled, context.DeadlineExceeded}},
+}
+
+// StoreRequest counts one request to the store.
+func (m *Metrics) StoreRequest(operation string, bytes int64, took time.Duration, err error) {
+	m.storeRequests.WithLabelValues(operation, storeResult(err)).Inc()
+	m.storeBytes.WithLabelValues(operation).Add(float64(bytes))
+	m.storeSeconds.WithLabelValues(operation).Observe(took.Seconds())
+}
+
+func storeResult(err error) string {
+	if err == nil {
+		return "ok"
+	}
+	for _, result := range storeResults {
+		for _, cause := range result.causes {
+			if errors.Is(err, cause) {
+				return result.name
+			}
+		}
+	}
+	return "error"
+}
