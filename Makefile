@@ -1,0 +1,63 @@
+# `make help` lists the targets.
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+export PATH := $(PATH):$(CURDIR)/.tools/env/bin
+export TIERCEL_TEST_SKIPS := $(CURDIR)/.tools/skipped.txt
+
+# The race detector needs a C compiler.
+RACE := $(if $(shell command -v "$$(go env CC)"),-race)
+COMPOSE ?= docker compose
+
+.PHONY: help build test test-quick test-large test-kafka test-kafka-all test-seaweedfs test-compose soak plugin lint generate
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
+
+build: ## Build bin/tiercel
+	CGO_ENABLED=0 go build -o bin/tiercel ./cmd/tiercel
+
+test: ## Run every test that this machine can, and list those it cannot
+	@mkdir -p .tools && : > "$$TIERCEL_TEST_SKIPS"
+	@$(if $(RACE),,echo 'the race detector: no C compiler' >> "$$TIERCEL_TEST_SKIPS")
+	@$(MAKE) --no-print-directory test-quick test-large test-kafka
+	@if [ -s "$$TIERCEL_TEST_SKIPS" ]; then \
+		printf '\n!!! SKIPPED, AND SO NOT TESTED:\n'; sort -u "$$TIERCEL_TEST_SKIPS"; [ "$${CI:-}" != true ]; \
+	fi
+
+test-quick: ## Run the quick tests, with the race detector
+	go test $(RACE) -short ./...
+
+test-large: ## Run the tests that write gigabytes (20 GiB of free disk)
+	go test -p 1 -timeout 20m -run '^TestLarge' $$(grep -rl --include='*_test.go' '^func TestLarge' . | xargs -n1 dirname | sort -u)
+
+test-kafka: ## Run the tests with real brokers of one Kafka version
+	go test -timeout 20m -run '^TestKafka' ./integration/kafka
+
+test-seaweedfs: ## Run the store conformance suite on SeaweedFS
+	TIERCEL_TEST_SEAWEEDFS=1 go test -count=1 -run SeaweedFS ./store
+
+test-compose: ## Run the suite against the MinIO of integration/docker-compose.yml
+	trap '$(COMPOSE) -f integration/docker-compose.yml down --volumes' EXIT; \
+	$(COMPOSE) -f integration/docker-compose.yml up --build --detach --wait; \
+	TIERCEL_TEST_S3_ENDPOINT=http://127.0.0.1:$${MINIO_PORT:-9000} \
+	TIERCEL_TEST_S3_ACCESS_KEY=tiercel TIERCEL_TEST_S3_SECRET_KEY=tiercel-secret $(MAKE) test
+
+soak: ## Kill a busy sidecar 200 times, behind a faulty store
+	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak' ./integration/soak
+
+plugin: ## Build plugin/target/tiercel-kafka.jar
+	mvn -B -q -f plugin package
+
+generate: ## Regenerate the code and descriptors of proto/
+	buf format --write
+	buf generate
+	buf build --as-file-descriptor-set --output server/api.binpb
+
+lint: ## Run the linters, and check that generated files are current
+	go vet ./...
+	golangci-lint run
+	buf lint
+	git ls-files -z '.ci/*' '*.sh' | xargs -0 shellcheck
+	$(MAKE) --no-print-directory generate
+	git diff --exit-code -- proto server/api.binpb
+	go mod tidy -diff
