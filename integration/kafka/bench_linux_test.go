@@ -44,7 +44,7 @@ func BenchmarkKafkaReplay(b *testing.B) {
 	r := all[len(all)-1]
 	testenv.LargeDir(b, 6<<30)
 	store, c := newBucket(b), newCluster(b, r)
-	c.driver.kill()
+	c.kill()
 	c.driver = newDriver(b, r, tunedJVM)
 	broker := c.brokers[0]
 	broker.jvm = tunedJVM

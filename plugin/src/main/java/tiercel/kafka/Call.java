@@ -112,9 +112,7 @@ final class Call<Q, R> implements AutoCloseable {
 
   private StatusException silence() {
     onSilence.run();
-    return Status.DEADLINE_EXCEEDED
-        .withDescription("no progress for " + timeout.toMillis() + " ms")
-        .asException();
+    return Failures.noProgress(timeout);
   }
 
   @Override

@@ -98,7 +98,14 @@ final class Copy {
         sidecar.start(SegmentServiceGrpc.getCopySegmentMethod(), settings.copyTimeout())) {
       call.sendOnly(request.build());
       var last = CopySegmentResponse.getDefaultInstance();
+      long movedAt = System.nanoTime();
       for (var reply = call.receive(); reply != null; reply = call.receive()) {
+        // The sidecar also reports a copy that stands still.
+        if (reply.getBytesDone() != last.getBytesDone() || reply.hasMetadata()) {
+          movedAt = System.nanoTime();
+        } else if (System.nanoTime() - movedAt > settings.copyTimeout().toNanos()) {
+          throw Failures.noProgress(settings.copyTimeout());
+        }
         retry.reached(reply.getBytesDone());
         last = reply;
       }

@@ -3,6 +3,7 @@ package tiercel.kafka;
 import io.grpc.Status;
 import io.grpc.StatusException;
 import java.io.IOException;
+import java.time.Duration;
 
 /** What failures mean, and how they are put to the operator. */
 final class Failures {
@@ -22,6 +23,12 @@ final class Failures {
   /** A reply that breaks the API's promises. */
   static StatusException broken(String how) {
     return Status.INTERNAL.withDescription("bad reply: " + how).asException();
+  }
+
+  static StatusException noProgress(Duration timeout) {
+    return Status.DEADLINE_EXCEEDED
+        .withDescription("no progress for " + timeout.toMillis() + " ms")
+        .asException();
   }
 
   static StatusException tooLarge(long size) {

@@ -54,7 +54,7 @@ record Settings(
               Range.atLeast(1),
               Importance.LOW,
               "Reads and deletes.")
-          .define(COPY_TIMEOUT, Type.INT, 120_000, Range.atLeast(1), Importance.LOW, "Copies.")
+          .define(COPY_TIMEOUT, Type.INT, 300_000, Range.atLeast(1), Importance.LOW, "Copies.")
           .define(TLS_ENABLE, Type.BOOLEAN, null, Importance.MEDIUM, "Use TLS.")
           .define(TLS_CA, Type.STRING, "", Importance.MEDIUM, "Whom to trust.")
           .define(TLS_CERT, Type.STRING, "", Importance.MEDIUM, "The broker's certificate.")

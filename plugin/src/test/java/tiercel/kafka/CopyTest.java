@@ -5,6 +5,7 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import com.google.protobuf.ByteString;
+import io.grpc.Context;
 import io.grpc.Status;
 import java.io.RandomAccessFile;
 import java.nio.file.Files;
@@ -214,6 +215,19 @@ class CopyTest extends PluginFixture {
     sidecar.onCopy = sidecar::stall;
     assertFails("no progress for 2000 ms", this::copy);
     sidecar.cancelled.acquire();
+  }
+
+  @Test
+  void reportsOfTheSamePositionAreNoProgress() {
+    configure("copy.timeout.ms=2000");
+    sidecar.onCopy =
+        (request, out) -> {
+          while (!Context.current().isCancelled()) {
+            out.onNext(progress(1000));
+            LockSupport.parkNanos(TimeUnit.MILLISECONDS.toNanos(100));
+          }
+        };
+    assertFails("no progress for 2000 ms", this::copy);
   }
 
   @Test
