@@ -209,3 +209,25 @@ func TestTheCheckpointSurvivesOneDamagedCopyAndRefusesANewerVersion(t *testing.T
 		require.ErrorContains(t, err, "format version 2 is newer")
 	}
 }
+
+func TestFilesRemovedFromAnOpenLog(t *testing.T) {
+	l := open(t, threeSegments(t), denseIndex)
+	require.NoError(t, os.Remove(segmentFile(l.Dir(), 20, ".index")))
+	require.NoError(t, os.Remove(segmentFile(l.Dir(), 0, logSuffix)))
+	content, err := readFrom(l, 30)
+	require.NoError(t, err)
+	require.Equal(t, filled(30, 50), content)
+	_, err = readFrom(l, 0)
+	require.ErrorIs(t, err, ErrCorrupt)
+	require.NotErrorIs(t, err, os.ErrNotExist, "a loss is not an absence")
+}
+
+func TestDamageInWhatKafkaAddedSinceTheCheckpointIsNotTrimmed(t *testing.T) {
+	dir, opts := threeSegments(t), denseIndex
+	opts.limits = defaultLimits
+	opts.limits.recoveryBytes = 1000
+	path := segmentFile(dir, 40, logSuffix)
+	editFile(t, path, func(b []byte) []byte { return flipByte(2100)(append(b, filled(50, 60)...)) })
+	_, err := Open(dir, opts)
+	requireDamage(t, err, path, 2000)
+}

@@ -45,7 +45,7 @@ type limits struct {
 var defaultLimits = limits{
 	narrowBytes:     MaxKafkaSegmentBytes,
 	writebackBytes:  2 << 20,
-	checkpointBytes: 24 << 20,
+	checkpointBytes: 16 << 20,
 	recoveryBytes:   63 << 20,
 }
 

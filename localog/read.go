@@ -3,6 +3,7 @@ package localog
 import (
 	"errors"
 	"io"
+	"io/fs"
 	"sort"
 
 	"github.com/tiercel/tiercel/localog/batch"
@@ -101,6 +102,9 @@ func (l *Log) judge(s *segment, c *cursor, err error) (again bool, _ error) {
 	}
 	if errors.Is(err, files.ErrSync) {
 		return false, l.goOffline(err)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, c.corruptf("the file is gone")
 	}
 	if err == nil && c.doubt && !c.sawDamage && !s.suspect.Swap(true) && l.Err() == nil {
 		marker := l.pool.NewFile(s.stem + reindexSuffix)

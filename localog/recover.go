@@ -190,8 +190,8 @@ func (r *recovery) scanTail(s *segment, size int64) error {
 	if !ok || s.base < r.lastNamed || s.Next < r.knownSynced {
 		return err
 	}
-	if r.point == nil {
-		// Nothing says what was synced, so trim only what holds no sound batch.
+	if r.point == nil || size-s.Size > r.limits.recoveryBytes {
+		// Kafka wrote this, and nothing says what it synced. So trim only what holds no sound batch.
 		if found, findErr := s.hasBatchAfter(size); found || findErr != nil {
 			return cmp.Or(findErr, err)
 		}

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 )
 
 // ErrDamaged means that a file is not a whole index of its format.
@@ -104,6 +105,8 @@ func (f Format) Read(r io.ReaderAt, base, first int64, entries []Entry) error {
 	raw := make([]byte, int64(len(entries))*size)
 	if _, err := r.ReadAt(raw, f.position(first)); errors.Is(err, io.EOF) {
 		return fmt.Errorf("%w: it ends before entry %d", ErrDamaged, first+int64(len(entries)))
+	} else if errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w: it is gone", ErrDamaged)
 	} else if err != nil {
 		return err
 	}
