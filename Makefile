@@ -48,6 +48,17 @@ soak: ## Kill a busy sidecar 200 times, behind a faulty store
 plugin: ## Build plugin/target/tiercel-kafka.jar
 	mvn -B -q -f plugin package
 
+.PHONY: dist api-baseline fixtures
+
+dist: ## Build a release into dist/; takes VERSION and PLATFORMS
+	scripts/dist.sh
+
+api-baseline: ## Record the present gRPC and Go API as released
+	scripts/api.sh write
+
+fixtures: ## Write the stored-format fixtures of a release: make fixtures VERSION=v1.2.3
+	go test -count=1 -run '^TestFixtures$$' ./integration/release -write-fixtures=$(or $(VERSION),$(error name the release with VERSION))
+
 generate: ## Regenerate the code and descriptors of proto/
 	buf format --write
 	buf generate
