@@ -38,6 +38,8 @@ type fakeSidecar struct {
 	onAppend func(n int, request *pb.AppendRequest) (*pb.AppendResponse, error)
 	// onFetch may change the reply to Fetch number n, and end it with an error.
 	onFetch func(n int, batches []byte) ([]byte, error)
+	// onUpload is UploadSegment.
+	onUpload func(pb.SegmentService_UploadSegmentServer) error
 
 	mu      sync.Mutex
 	batches [][]byte
@@ -162,6 +164,16 @@ func (f *fakeSidecar) DescribeConfigs(context.Context, *pb.DescribeConfigsReques
 	return &pb.DescribeConfigsResponse{Configs: []*pb.ConfigEntry{
 		{Name: "max.message.bytes", Value: fmt.Sprint(f.maxMessageBytes)}, {Name: "segment.bytes", Value: "1073741824"},
 	}}, nil
+}
+
+func (f *fakeSidecar) GetSegment(context.Context, *pb.GetSegmentRequest) (*pb.GetSegmentResponse, error) {
+	return nil, status.Error(codes.NotFound, "no such segment")
+}
+
+func (f *fakeSidecar) UploadSegment(stream pb.SegmentService_UploadSegmentServer) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.onUpload(stream)
 }
 
 // fakePage gives every listing four pages, of which the second is empty.
