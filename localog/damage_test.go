@@ -4,12 +4,15 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"os"
 	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/tiercel/tiercel/localog/internal/index"
 )
 
 var denseIndex = quiet(configWith(func(c *Config) { c.SegmentBytes, c.IndexIntervalBytes = 4000, 300 }))
@@ -230,4 +233,17 @@ func TestDamageInWhatKafkaAddedSinceTheCheckpointIsNotTrimmed(t *testing.T) {
 	editFile(t, path, func(b []byte) []byte { return flipByte(2100)(append(b, filled(50, 60)...)) })
 	_, err := Open(dir, opts)
 	requireDamage(t, err, path, 2000)
+}
+
+func TestTheCheckpointIsLaidOutAsDocumented(t *testing.T) {
+	block := encodeBlock(checkpoint{Sequence: 12, Generation: 20, Contiguous: true, StartOffset: 30, HighWatermark: 38, Base: 46, Tip: tip{
+		Size: 54, Next: 62, LastPosition: 70, LastCRC: 78, Unindexed: 82, Newest: index.Entry{Key: 90, Value: 98},
+		Offsets: indexTip{106, index.Entry{Key: 114, Value: 122}}, Times: indexTip{130, index.Entry{Key: 138, Value: 146}}, FirstWriteMs: 154,
+	}})
+	want := append([]byte("TIERCCKP\x00\x00\x00\x01"), make([]byte, 150)...)
+	for _, position := range []int{12, 20, 30, 38, 46, 54, 62, 70, 82, 90, 98, 106, 114, 122, 130, 138, 146, 154} {
+		want[position+7] = byte(position)
+	}
+	want[29], want[81] = 1, 78
+	require.Equal(t, binary.BigEndian.AppendUint32(want, crc32.Checksum(want, castagnoli)), block)
 }

@@ -2,6 +2,7 @@ package localog
 
 import (
 	"errors"
+	"math"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -223,5 +224,18 @@ func TestARealFullFilesystem(t *testing.T) {
 			require.NoError(t, err)
 			require.True(t, string(want) == string(readAll(t, l)))
 		})
+	}
+}
+
+func TestAppendsWaitRatherThanOutrunTheRecoveryPoint(t *testing.T) {
+	fs := crashfs.New()
+	opts := inMemory(fs, Config{})
+	opts.limits = smallLimits
+	opts.limits.narrowBytes, opts.limits.checkpointBytes = math.MaxInt32, math.MaxInt64
+	l := open(t, memDir, opts)
+	for range 50 {
+		fill(t, l, buffered, 1)
+		opts.fs = fs.Kill()
+		require.LessOrEqual(t, open(t, memDir, opts).Stats().BytesScanned, opts.limits.recoveryBytes)
 	}
 }
