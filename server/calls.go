@@ -61,6 +61,9 @@ func (s *sidecar) call(method string, handler func() error) error {
 }
 
 func (s *sidecar) logFailure(method string, outcome *status.Status) {
+	if outcome.Code() == codes.DataLoss {
+		s.metrics.Damaged()
+	}
 	if code := outcome.Code(); code == codes.DataLoss || code == codes.Internal {
 		s.log.Error("a call failed", "method", method, "error", outcome.Message())
 	} else if code != codes.OK {

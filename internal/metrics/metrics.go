@@ -31,7 +31,7 @@ type Metrics struct {
 	copies, fetches, deletes operation
 	segmentSizes             prometheus.Histogram
 	fetchedBytes             *prometheus.CounterVec
-	cappedFetches            prometheus.Counter
+	cappedFetches, damage    prometheus.Counter
 	storeRequests            *prometheus.CounterVec
 	storeBytes               *prometheus.CounterVec
 	storeSeconds             *prometheus.HistogramVec
@@ -64,6 +64,7 @@ func New() *Metrics {
 	})
 	m.fetchedBytes = counter("tiercel_fetch_bytes_total", "Bytes returned by Fetch.", "tier")
 	m.cappedFetches = counter("tiercel_fetch_capped_total", "Calls of Fetch and ReadSegment that fetch.max.bytes cut short.").WithLabelValues()
+	m.damage = counter("tiercel_data_loss_errors_total", "Calls, and partitions of a Fetch, that met damaged data.").WithLabelValues()
 	m.storeRequests = counter("tiercel_store_requests_total", "Requests to the store, each retry included.", "operation", "result")
 	m.storeBytes = counter("tiercel_store_bytes_total", "Bytes sent to or read from the store.", "operation")
 	m.storeSeconds = factory.NewHistogramVec(prometheus.HistogramOpts{
@@ -79,23 +80,27 @@ func New() *Metrics {
 func (m *Metrics) label(topic string) string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if !m.topics[topic] && len(m.topics) >= maxTopics {
+		topic = otherTopics
+	}
 	if !m.topics[topic] {
-		if len(m.topics) == maxTopics {
-			return otherTopics
-		}
 		m.topics[topic] = true
+		// A series must be seen at zero for its first event to show as a rise.
+		for _, o := range []operation{m.copies, m.fetches, m.deletes} {
+			o.requests.WithLabelValues(topic)
+			o.errors.WithLabelValues(topic)
+			o.bytes.WithLabelValues(topic)
+		}
 	}
 	return topic
 }
 
-// count gives all three series a value, so that a first error shows as a rise.
 func (o operation) count(topic string, bytes int64, err error) {
 	o.requests.WithLabelValues(topic).Inc()
-	failures, moved := o.errors.WithLabelValues(topic), o.bytes.WithLabelValues(topic)
 	if err == nil {
-		moved.Add(float64(bytes))
+		o.bytes.WithLabelValues(topic).Add(float64(bytes))
 	} else if !errors.Is(err, context.Canceled) {
-		failures.Inc()
+		o.errors.WithLabelValues(topic).Inc()
 	}
 }
 
@@ -124,6 +129,9 @@ func (m *Metrics) Fetched(local, remote int64) {
 
 // Capped counts a call that fetch.max.bytes cut short.
 func (m *Metrics) Capped() { m.cappedFetches.Inc() }
+
+// Damaged counts a DATA_LOSS given to a client.
+func (m *Metrics) Damaged() { m.damage.Inc() }
 
 // Called counts a finished gRPC call.
 func (m *Metrics) Called(method, code string) { m.calls.WithLabelValues(method, code).Inc() }
