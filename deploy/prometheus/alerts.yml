@@ -1,0 +1,93 @@
+# Alerts for Tiercel sidecars. docs/monitoring.md says what to do about each.
+# Only TiercelDown depends on the scrape job's name.
+groups:
+  - name: tiercel
+    rules:
+      - alert: TiercelDown
+        expr: up{job=~".*tiercel.*"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer, so nothing is tiered or read back."
+
+      - alert: TiercelDataDamaged
+        expr: increase(tiercel_data_loss_errors_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} met damaged data. Its log names the file or object."
+
+      - alert: TiercelLogsOffline
+        expr: tiercel_log_offline_partitions > 0 or tiercel_log_dir_offline == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has a hosted log or a log directory offline."
+
+      - alert: TiercelDiskFilling
+        expr: |
+          tiercel_log_dir_free_bytes / tiercel_log_dir_capacity_bytes < 0.05
+          or
+          (tiercel_log_dir_free_bytes / tiercel_log_dir_capacity_bytes < 0.25
+            and predict_linear(tiercel_log_dir_free_bytes[1h], 4 * 3600) < 0)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.dir }} on {{ $labels.instance }} is nearly full, or will be within 4 hours."
+
+      - alert: TiercelStoreUnavailable
+        expr: avg_over_time(tiercel_store_available[5m]) < 0.5
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its store."
+
+      - alert: TiercelStoreRequestsFailing
+        expr: |
+          sum without (operation, result) (rate(tiercel_store_requests_total{result=~"denied|unavailable|error"}[10m]))
+          / sum without (operation, result) (rate(tiercel_store_requests_total[10m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 10% of the requests from {{ $labels.instance }} to its store fail."
+
+      - alert: TiercelCopiesFailing
+        expr: increase(tiercel_remote_copy_errors_total[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Copies of {{ $labels.topic }} keep failing on {{ $labels.instance }}."
+
+      - alert: TiercelCopyLag
+        expr: tiercel_remote_copy_lag_seconds > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A segment of {{ $labels.topic }} on {{ $labels.instance }} has waited over an hour to be copied."
+
+      - alert: TiercelRemoteReadsFailing
+        expr: rate(tiercel_remote_fetch_errors_total[5m]) / rate(tiercel_remote_fetch_requests_total[5m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the remote reads of {{ $labels.topic }} fail on {{ $labels.instance }}."
+
+      - alert: TiercelDeletesStuck
+        expr: tiercel_remote_delete_lag_segments > 0 unless increase(tiercel_remote_delete_bytes_total[30m]) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Deletes of {{ $labels.topic }} on {{ $labels.instance }} are accepted but not carried out."
+
+      - alert: TiercelPartitionsFailing
+        expr: tiercel_failing_partitions > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "tiercel status shows an error for {{ $labels.topic }} on {{ $labels.instance }}."
+
+      - alert: TiercelDescriptorsLow
+        expr: process_open_fds / process_max_fds > 0.8 and on (job, instance) tiercel_build_info
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} uses over 80% of its file descriptors."
