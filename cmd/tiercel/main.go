@@ -50,6 +50,7 @@ func newRootCommand() *cobra.Command {
 	addGroup(root, "Run a sidecar:", newServeCommand())
 	addGroup(root, "Call a sidecar:", newProduceCommand(), newConsumeCommand(), newStatusCommand(), newSegmentsCommand(),
 		newUploadCommand(), newConfigsCommand(), newLogDirsCommand(), newAdoptCommand())
+	addGroup(root, "Work on the store:", newVerifyCommand(), newGCCommand(), newRestoreCommand())
 	addGroup(root, "Work on local files:", newDumpLogCommand(), newDowngradeCommand(), newKeyringCommand())
 	root.AddCommand(newVersionCommand())
 	return root

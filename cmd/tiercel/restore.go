@@ -1,0 +1,76 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/repair"
+)
+
+func newRestoreCommand() *cobra.Command {
+	var (
+		settings  settingsFlags
+		partition partitionFlags
+		options   repair.RestoreOptions
+		asJSON    bool
+	)
+	cmd := &cobra.Command{
+		Use:   "restore --topic T [--partition N] --to DIR",
+		Short: "Write a partition directory from the store",
+		Long: `Writes DIR/T-N, which Kafka or localog opens, with each offset once from the
+leader epochs that survived. Batches are kept whole, so a range may grow at its ends.
+
+DIR/T-N appears only when it is complete, and is never overwritten. If the
+restore is interrupted, run it again: it checks what it has, and goes on.`,
+		Example: `  tiercel restore --config tiercel.properties --topic events --partition 0 --to /var/lib/kafka/data
+  tiercel restore --set store.url=s3://archive/cluster-1 --topic events --to . --from-offset 1000 --to-offset 1999`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if options.Partition, err = kafka.ParsePartition(partition.topic, partition.topicID, partition.number); err != nil {
+				return err
+			}
+			var restored repair.Restored
+			err = withStore(cmd, settings, partition.String(), func(s *repair.Store, progress repair.Progress) (err error) {
+				options.Progress = progress
+				restored, err = s.Restore(cmd.Context(), options)
+				return err
+			})
+			if err != nil {
+				return err
+			}
+			return printRestored(cmd, restored, asJSON)
+		},
+	}
+	partition.register(cmd)
+	cmd.Flags().StringVar(&options.To, "to", "", "the `directory` that gets the partition's directory (required)")
+	must(cmd.MarkFlagRequired("to"))
+	must(cmd.MarkFlagDirname("to"))
+	addFlag(cmd, &options.AsTopicID, "as-topic-id", "id", "", kafka.ParseID, "the id of a topic that was created anew, for partition.metadata")
+	addFlag(cmd, &options.FromOffset, "from-offset", "int", "", parseOptionalCount[int64], "the first offset to restore")
+	addFlag(cmd, &options.ToOffset, "to-offset", "int", "", parseOptionalCount[int64], "the last offset to restore")
+	addJSONFlag(cmd, &asJSON)
+	settings.register(cmd)
+	return cmd
+}
+
+func printRestored(cmd *cobra.Command, r repair.Restored, asJSON bool) error {
+	if r.KeptBytes > 0 {
+		note(cmd, "kept %s that an earlier run had written", humanBytes(r.KeptBytes))
+	}
+	if r.LogStartOffset < r.WantedStartOffset {
+		note(cmd, "offsets %d to %d came too, since they share a batch with offset %d", r.LogStartOffset, r.WantedStartOffset-1, r.WantedStartOffset)
+	}
+	for _, open := range r.OpenTransactions {
+		note(cmd, "the transaction of producer %d at offset %d has no end here: read_committed consumers wait there until kafka-transactions.sh aborts it", open.ProducerID, open.FirstOffset)
+	}
+	if r.NeedsDowngrade {
+		note(cmd, "a segment is past 2 GiB: localog opens it, but before Kafka does, run tiercel downgrade %q", r.Dir)
+	}
+	switch {
+	case asJSON:
+		return printJSON(cmd.OutOrStdout(), r)
+	case r.Segments == 0:
+		return printLine(cmd.OutOrStdout(), "Restored %s: it has no records, and its next offset is %d.", r.Dir, r.LogEndOffset)
+	}
+	return printLine(cmd.OutOrStdout(), "Restored %s: offsets %d to %d in %s, %s.", r.Dir, r.LogStartOffset, r.LogEndOffset-1, counted(r.Segments, "segment"), humanBytes(r.Bytes))
+}

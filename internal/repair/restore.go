@@ -1,0 +1,190 @@
+package repair
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/localog"
+)
+
+// RestoreOptions are the arguments of Restore.
+type RestoreOptions struct {
+	// Partition needs its topic id only if several topics have had its name.
+	Partition kafka.Partition
+	// To is the directory that gets the partition's directory.
+	To string
+	// AsTopicID, unless it is zero, goes into partition.metadata.
+	AsTopicID kafka.ID
+	// FromOffset and ToOffset are the first and the last offset wanted.
+	FromOffset, ToOffset *int64
+	Progress             Progress
+}
+
+// Restored describes a restored partition.
+type Restored struct {
+	Dir     string   `json:"dir"`
+	TopicID kafka.ID `json:"topic_id"`
+	// LogEndOffset follows the last offset.
+	LogStartOffset int64 `json:"log_start_offset"`
+	LogEndOffset   int64 `json:"log_end_offset"`
+	// WantedStartOffset is above LogStartOffset if it lies inside a batch.
+	WantedStartOffset int64 `json:"wanted_start_offset"`
+	Segments          int64 `json:"segments"`
+	Bytes             int64 `json:"bytes"`
+	// KeptBytes are those that an earlier run had written.
+	KeptBytes int64 `json:"kept_bytes"`
+	// NeedsDowngrade is true if a segment is too large for Kafka.
+	NeedsDowngrade bool `json:"needs_downgrade"`
+	// OpenTransactions have no marker among the restored offsets.
+	OpenTransactions []Transaction `json:"open_transactions"`
+}
+
+// Transaction is a producer's transaction, from its first restored offset.
+type Transaction struct {
+	ProducerID  int64 `json:"producer_id"`
+	FirstOffset int64 `json:"first_offset"`
+}
+
+// Restore writes a partition directory that Kafka or localog opens. The
+// directory appears whole and durable, or not at all.
+func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, error) {
+	work, err := newWorkspace(options.To, options.Partition)
+	if err != nil {
+		return Restored{}, err
+	}
+	l, _, err := s.lineage(ctx, options.Partition)
+	if err != nil {
+		return Restored{}, err
+	}
+	wanted, err := options.choose(l)
+	if err != nil {
+		return Restored{}, err
+	}
+	if err := work.open(); err != nil {
+		return Restored{}, err
+	}
+	defer work.close()
+	files, err := s.restoreRuns(ctx, work, l.runs, wanted, options.Progress)
+	if err != nil {
+		return Restored{}, err
+	}
+	result, err := summarize(files, wanted)
+	if err != nil {
+		return Restored{}, err
+	}
+	result.Dir, result.TopicID = work.target, cmp.Or(options.AsTopicID, l.Partition.TopicID)
+	small := map[string][]byte{
+		"partition.metadata":      fmt.Appendf(nil, "version: 0\ntopic_id: %s", result.TopicID),
+		"leader-epoch-checkpoint": epochsOf(l.History, span{result.LogStartOffset, result.LogEndOffset}).Checkpoint(),
+	}
+	// Where the last offsets have no records, only a file's name can say where the log ends.
+	if len(files) == 0 || files[len(files)-1].next < result.LogEndOffset {
+		small[fileName(result.LogEndOffset, "log")] = nil
+	}
+	var names []string
+	for _, f := range files {
+		names = append(names, f.names...)
+	}
+	return result, work.publish(names, small)
+}
+
+// choose returns the offsets to restore, if the store has them all.
+func (o RestoreOptions) choose(l lineage) (span, error) {
+	wanted := span{l.Start, l.End}
+	if o.FromOffset != nil {
+		wanted.from = *o.FromOffset
+	}
+	if o.ToOffset != nil {
+		wanted.until = min(*o.ToOffset, l.End) + 1
+	}
+	const way = "--from-offset and --to-offset together restore a range that avoids it"
+	switch whole := o.FromOffset == nil && o.ToOffset == nil; {
+	// A hosted log's state gives its range. Any other might begin or end in that manifest.
+	case l.unreadable != nil && !l.Hosted && (o.FromOffset == nil || o.ToOffset == nil):
+		return wanted, fmt.Errorf("%w; %s", l.unreadable, way)
+	case !whole && l.Start == l.End:
+		return wanted, fault.OutOfRange.Errorf("the store has no offsets of %s", l.Partition)
+	case !whole && (wanted.empty() || wanted.from < l.Start || wanted.until > l.End):
+		return wanted, fault.OutOfRange.Errorf("--from-offset and --to-offset must lie, in that order, within %d to %d, which the store has of %s", l.Start, l.End-1, l.Partition)
+	}
+	for _, gap := range l.gaps {
+		if !l.gapsAreNormal() && !gap.within(wanted).empty() {
+			return wanted, fmt.Errorf("%w; %s", l.missing(gap), way)
+		}
+	}
+	return wanted, nil
+}
+
+func (s *Store) restoreRuns(ctx context.Context, work *workspace, all []run, wanted span, progress Progress) ([]*logFile, error) {
+	var runs []run
+	done := &meter{report: progress}
+	for _, r := range all {
+		if r.span = r.within(wanted); !r.empty() {
+			runs = append(runs, r)
+			done.total += r.segmentBytes
+		}
+	}
+	files := make([]*logFile, len(runs))
+	group, running := errgroup.WithContext(ctx)
+	group.SetLimit(parallelDownloads)
+	for i := 0; i < len(runs) && running.Err() == nil; i++ {
+		group.Go(func() (err error) {
+			files[i], err = s.restoreRun(running, work, runs[i], i == 0, done)
+			if (fault.DataLoss.Has(err) || fault.NotFound.Has(err)) && s.gone(ctx, runs[i].id) {
+				return fault.Unavailable.Errorf("segment %s was deleted during the restore: run it again to go on without", runs[i].id)
+			}
+			return err
+		})
+	}
+	if err := cmp.Or(group.Wait(), ctx.Err()); err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(files, func(f *logFile) bool { return f == nil }), nil
+}
+
+func summarize(files []*logFile, wanted span) (Restored, error) {
+	r := Restored{LogStartOffset: wanted.until, LogEndOffset: wanted.until, WantedStartOffset: wanted.from, OpenTransactions: []Transaction{}}
+	open := map[int64]int64{}
+	for i, f := range files {
+		if i > 0 && f.base < files[i-1].next {
+			return r, disagreement(files[i-1].id, f.base)
+		}
+		r.LogStartOffset, r.LogEndOffset = min(r.LogStartOffset, f.base), max(r.LogEndOffset, f.next)
+		r.Segments, r.Bytes, r.KeptBytes = r.Segments+1, r.Bytes+f.size(), r.KeptBytes+f.keptBytes
+		r.NeedsDowngrade = r.NeedsDowngrade || f.size() > localog.MaxKafkaSegmentBytes
+		maps.DeleteFunc(open, func(producer, _ int64) bool { return f.ended[producer] })
+		for producer, offset := range f.open {
+			if _, earlier := open[producer]; !earlier {
+				open[producer] = offset
+			}
+		}
+	}
+	for producer, offset := range open {
+		r.OpenTransactions = append(r.OpenTransactions, Transaction{producer, offset})
+	}
+	slices.SortFunc(r.OpenTransactions, func(a, b Transaction) int { return cmp.Compare(a.FirstOffset, b.FirstOffset) })
+	return r, nil
+}
+
+func disagreement(id kafka.SegmentID, offset int64) error {
+	return fault.DataLoss.Errorf("segment %s has offset %d inside a batch, where its neighbour has the end of one: they are not copies of one log", id, offset)
+}
+
+// epochsOf returns the epochs that have some of the offsets, or if there are
+// none, the epoch in force.
+func epochsOf(history kafka.History, offsets span) (epochs kafka.History) {
+	offsets.until = max(offsets.until, offsets.from+1)
+	for i, e := range history {
+		if has := (span{e.Offset, history.End(i)}).within(offsets); !has.empty() {
+			epochs = append(epochs, kafka.EpochStart{Epoch: e.Epoch, Offset: has.from})
+		}
+	}
+	return epochs
+}

@@ -1,0 +1,223 @@
+package repair
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"os"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/localog/batch"
+)
+
+var (
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	errEnough  = errors.New("the rest is not needed")
+)
+
+// logFile is a restored segment: the whole batches of one run.
+type logFile struct {
+	id kafka.SegmentID
+	// base is the offset in its name, and next follows its last batch.
+	base, next int64
+	// start and end are its place in the stored log.
+	start, end   int64
+	keptBytes    int64
+	maxTimestamp int64
+	// ended has the producers with a marker in it, and open the first offsets of
+	// the transactions that it leaves without one.
+	ended map[int64]bool
+	open  map[int64]int64
+	// names are those of its files, indexes too.
+	names []string
+}
+
+func (f *logFile) size() int64 { return f.end - f.start }
+
+func fileName(offset int64, suffix string) string { return fmt.Sprintf("%020d.%s", offset, suffix) }
+
+// restoreRun returns nil for a run that compaction has left no batch of.
+func (s *Store) restoreRun(ctx context.Context, work *workspace, r run, first bool, done *meter) (*logFile, error) {
+	m, err := segment.ReadManifest(ctx, s.bucket, r.id)
+	if err != nil {
+		return nil, err
+	}
+	stored, err := s.reader(m)
+	if err != nil {
+		return nil, err
+	}
+	f, err := cut(ctx, stored, r)
+	if err != nil {
+		return nil, err
+	}
+	if done.add(m.Size - f.size()); f.size() == 0 {
+		return nil, nil
+	}
+	if f.base < r.from && !first {
+		return nil, disagreement(r.id, r.from)
+	}
+	if err := f.write(ctx, work, stored, done); err != nil {
+		return nil, err
+	}
+	return f, f.writeIndexes(ctx, work, stored, r.until > m.EndOffset)
+}
+
+// cut finds the batches that hold a run's offsets.
+func cut(ctx context.Context, stored *segment.Reader, r run) (_ *logFile, err error) {
+	f := &logFile{id: r.id, base: r.from, end: stored.Size, maxTimestamp: -1}
+	var h batch.Header
+	if r.from > stored.StartOffset {
+		if f.start, h, err = findBatch(ctx, stored, r.from); err != nil {
+			return nil, err
+		} else if h.Size > 0 {
+			f.base = min(r.from, h.BaseOffset)
+		}
+	}
+	if r.until <= stored.EndOffset {
+		if f.end, h, err = findBatch(ctx, stored, r.until); h.BaseOffset < r.until {
+			f.end += h.Size
+		}
+	}
+	return f, err
+}
+
+// findBatch returns the first batch that reaches an offset, or else the log's
+// size and a zero header.
+func findBatch(ctx context.Context, stored *segment.Reader, offset int64) (position int64, found batch.Header, err error) {
+	pages, err := stored.ReadPages(ctx, stored.PageFor(segment.Offset(offset)), 1)
+	if err != nil {
+		return 0, found, err
+	}
+	start := pages[0].Seek(segment.Offset(offset))
+	position = stored.Size
+	scanner := batch.Scanner{OnBatch: func(at int64, h batch.Header) error {
+		if h.LastOffset() < offset {
+			return nil
+		}
+		position, found = start+at, h
+		return errEnough
+	}}
+	err = readRange(ctx, stored, start, stored.Size, func(data []byte) error { return scan(&scanner, stored, start, data) })
+	return position, found, err
+}
+
+// scan gives data to a scanner that began at position start of a stored log.
+func scan(scanner *batch.Scanner, stored *segment.Reader, start int64, data []byte) error {
+	_, err := scanner.Write(data)
+	if damage, ok := errors.AsType[*batch.CorruptError](err); ok {
+		return fault.DataLoss.Errorf("%s%s is damaged: the batch at position %d: %s", stored.SegmentID().Dir(), segment.DataName, start+damage.Position, damage.Reason)
+	}
+	return err
+}
+
+type writerFunc func([]byte) error
+
+func (f writerFunc) Write(p []byte) (int, error) { return len(p), f(p) }
+
+// readRange gives each the part of every chunk that lies from start up to end,
+// until it returns errEnough.
+func readRange(ctx context.Context, stored *segment.Reader, start, end int64, each func([]byte) error) error {
+	if start >= end {
+		return nil
+	}
+	at := start - start%stored.ChunkBytes
+	err := stored.CopyLog(ctx, writerFunc(func(chunk []byte) error {
+		err := each(chunk[max(start-at, 0):min(end-at, int64(len(chunk)))])
+		if at += int64(len(chunk)); err == nil && at >= end {
+			return errEnough
+		}
+		return err
+	}), start/stored.ChunkBytes)
+	if errors.Is(err, errEnough) {
+		return nil
+	}
+	return err
+}
+
+func (f *logFile) onBatch(_ int64, h batch.Header) error {
+	f.next, f.maxTimestamp = h.LastOffset()+1, max(f.maxTimestamp, h.MaxTimestamp)
+	if !h.IsTransactional() {
+		return nil
+	}
+	if f.open == nil {
+		f.open, f.ended = map[int64]int64{}, map[int64]bool{}
+	}
+	if _, begun := f.open[h.ProducerID]; h.IsControl() {
+		delete(f.open, h.ProducerID)
+		f.ended[h.ProducerID] = true
+	} else if !begun {
+		f.open[h.ProducerID] = h.BaseOffset
+	}
+	return nil
+}
+
+// write notes the checksum of each chunk beside the log, which is how a later run
+// tells what it can keep. Neither file needs a sync for that.
+func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Reader, done *meter) (err error) {
+	f.names = []string{fileName(f.base, "log")}
+	log, err := os.OpenFile(work.path(f.names[0]), os.O_RDWR|os.O_CREATE|os.O_APPEND, fileMode)
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, log.Close()) }()
+	sums, err := os.OpenFile(work.sumsPath(stored.CopyID, f.start), os.O_RDWR|os.O_CREATE|os.O_APPEND, fileMode)
+	if err != nil {
+		return err
+	}
+	defer sums.Close()
+
+	scanner := batch.Scanner{OnBatch: f.onBatch}
+	take := func(data []byte) error {
+		done.add(int64(len(data)))
+		return cmp.Or(ctx.Err(), scan(&scanner, stored, f.start, data))
+	}
+	if err := f.keep(log, sums, stored.ChunkBytes, take); err != nil {
+		return err
+	}
+	err = readRange(ctx, stored, f.start+f.keptBytes, f.end, func(data []byte) error {
+		_, err := log.Write(data)
+		if err == nil {
+			_, err = sums.Write(binary.BigEndian.AppendUint32(nil, crc32.Checksum(data, castagnoli)))
+		}
+		if err != nil {
+			return err
+		}
+		return take(data)
+	})
+	if err != nil {
+		return err
+	}
+	if err := scanner.Close(); err != nil {
+		return fault.DataLoss.Errorf("%s%s is damaged: %w", f.id.Dir(), segment.DataName, err)
+	}
+	return log.Sync()
+}
+
+// keep gives take the chunks in log that match their checksums, and cuts both
+// files after the last of them.
+func (f *logFile) keep(log, sums *os.File, chunkBytes int64, take func([]byte) error) error {
+	buffer := segment.NewBuffer()
+	defer buffer.Free()
+	noted, chunks := bufio.NewReader(sums), int64(0)
+	for ; f.keptBytes < f.size(); chunks++ {
+		at := f.start + f.keptBytes
+		data := buffer[:min(chunkBytes-at%chunkBytes, f.end-at)]
+		var sum uint32
+		_, err := io.ReadFull(log, data)
+		if err != nil || binary.Read(noted, binary.BigEndian, &sum) != nil || sum != crc32.Checksum(data, castagnoli) {
+			break
+		}
+		if err := take(data); err != nil {
+			return err
+		}
+		f.keptBytes += int64(len(data))
+	}
+	return errors.Join(log.Truncate(f.keptBytes), sums.Truncate(chunks*crc32.Size))
+}

@@ -1,0 +1,165 @@
+// Package repair works on a store with no sidecar: it verifies it, removes the
+// leftovers of failed work, and restores partitions from it.
+//
+// It may run beside sidecars, whose data.dir it never opens, and a Store is safe
+// for concurrent use. Only GC with Delete writes to the store. Everything can be
+// repeated after a crash, and a restore then goes on from what it had written.
+// Callbacks are called one at a time, and what is returned belongs to the caller.
+package repair
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+	"sync"
+
+	"github.com/tiercel/tiercel/internal/bucket"
+	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/keyring"
+	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/store"
+)
+
+const (
+	parallelRequests  = 16
+	parallelDownloads = 4
+)
+
+// Store is an open store.
+type Store struct {
+	// bucket refuses writes. writable is nil with store.read.only.
+	bucket, writable store.Bucket
+	// keys is opened only for an encrypted segment.
+	keys  func() (*keyring.Keyring, error)
+	quota limit.Quota
+}
+
+// Open checks that the store can be listed, and creates nothing.
+func Open(ctx context.Context, c config.Config) (*Store, error) {
+	if dir, ok := strings.CutPrefix(c.Store.URL, "file://"); ok {
+		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("there is no store at %q: give the sidecar's settings with --config, or --set store.url", dir)
+		}
+	}
+	s := &Store{keys: sync.OnceValues(func() (*keyring.Keyring, error) { return keyring.Open(c.Store.Keyring) })}
+	s.quota.Set(c.FetchBytesPerSecond)
+	options := bucket.OptionsOf(c.Store)
+	reading := options
+	reading.ReadOnly = true
+	var err error
+	if s.bucket, err = bucket.Open(ctx, reading); err == nil {
+		_, err = bucket.Check(ctx, s.bucket, reading)
+	}
+	if err == nil && !options.ReadOnly {
+		s.writable, err = bucket.Open(ctx, options)
+	}
+	if err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+// Close drops the store's connections.
+func (s *Store) Close() {
+	for _, b := range []store.Bucket{s.bucket, s.writable} {
+		if closer, ok := b.(io.Closer); ok {
+			_ = closer.Close()
+		}
+	}
+}
+
+func (s *Store) reader(m *segment.Manifest) (_ *segment.Reader, err error) {
+	var keys *keyring.Keyring
+	if m.Encryption != nil {
+		if keys, err = s.keys(); err != nil {
+			return nil, fmt.Errorf("store.encryption.keyring: %w", err)
+		}
+	}
+	return segment.Open(s.bucket, m, keys, &s.quota)
+}
+
+// exists reports whether a listing shows a segment that readers may rely on.
+func exists(found segment.Objects) bool { return found.Published() && !found.Deleting() }
+
+// gone reports whether a segment is known not to exist any more.
+func (s *Store) gone(ctx context.Context, id kafka.SegmentID) bool {
+	found, err := segment.List(ctx, s.bucket, id)
+	return err == nil && !exists(found)
+}
+
+func (s *Store) list(ctx context.Context, request store.ListRequest, each func(store.Listing)) error {
+	for {
+		listing, err := s.bucket.List(ctx, request)
+		if err != nil {
+			return err
+		}
+		if each(listing); listing.Next == "" {
+			return nil
+		}
+		request.Token = listing.Next
+	}
+}
+
+// walk may show a directory in several parts, on a store that orders keys only
+// within a page.
+func walk(ctx context.Context, b store.Bucket, prefix string, each func(segment.Objects)) error {
+	for w := segment.NewWalk(b, prefix); !w.Done(); {
+		page, err := w.Next(ctx)
+		if err != nil {
+			return err
+		}
+		for _, found := range page {
+			if err := context.Cause(ctx); err != nil {
+				return err
+			}
+			each(found)
+		}
+	}
+	return nil
+}
+
+// Progress is told how many bytes are done. A total of -1 is unknown.
+type Progress func(done, total int64)
+
+// meter sums the progress of several goroutines.
+type meter struct {
+	mu          sync.Mutex
+	report      Progress
+	done, total int64
+}
+
+func (m *meter) add(bytes int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.done += bytes; m.total >= 0 {
+		m.done = min(m.done, m.total)
+	}
+	if m.report != nil {
+		m.report(m.done, m.total)
+	}
+}
+
+// outageFailures is how often the store may prove unavailable, each time after
+// retries, before a run stops trying the rest.
+const outageFailures = 8
+
+// outage ends a run whose store has gone away.
+type outage struct {
+	stop     context.CancelCauseFunc
+	failures int
+}
+
+func (o *outage) observe(err error) {
+	if errors.Is(err, store.ErrUnavailable) {
+		if o.failures++; o.failures == outageFailures {
+			o.stop(fmt.Errorf("stopped after %d failures of the store: %w", outageFailures, err))
+		}
+	}
+}

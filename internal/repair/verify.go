@@ -1,0 +1,226 @@
+package repair
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/store"
+)
+
+// VerifyOptions are the arguments of Verify.
+type VerifyOptions struct {
+	// Deep reads every byte.
+	Deep bool
+	// Topic, and with it Partition, narrow the check.
+	Topic     string
+	Partition *int32
+	Progress  Progress
+}
+
+// Finding is about one object, or the prefix of a partition.
+type Finding struct {
+	Key     string `json:"key"`
+	Message string `json:"message"`
+}
+
+// VerifyReport is what Verify found.
+type VerifyReport struct {
+	Partitions int64 `json:"partitions"`
+	Segments   int64 `json:"segments"`
+	// Bytes is the size of the segments' logs.
+	Bytes   int64     `json:"bytes"`
+	Damaged []Finding `json:"damaged"`
+	// Unchecked is what could not be judged, such as for want of a key.
+	Unchecked []Finding `json:"unchecked"`
+}
+
+// Sound reports whether everything was checked, and is as it should be.
+func (r VerifyReport) Sound() bool { return len(r.Damaged)+len(r.Unchecked) == 0 }
+
+type verifier struct {
+	*Store
+	VerifyOptions
+	meter meter
+
+	mu         sync.Mutex
+	outage     outage
+	report     VerifyReport
+	partitions map[kafka.Partition]bool
+	// stateKeys has the listed states of each hosted log's name.
+	stateKeys map[kafka.Partition][]string
+}
+
+// Verify checks segments, hosted logs' states and the continuity of offsets.
+// Damage is in the report. An error means that it stopped early, and the report
+// then has what was found until then.
+func (s *Store) Verify(ctx context.Context, options VerifyOptions) (VerifyReport, error) {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	v := &verifier{
+		Store: s, VerifyOptions: options, meter: meter{report: options.Progress, total: -1}, outage: outage{stop: stop},
+		report:     VerifyReport{Damaged: []Finding{}, Unchecked: []Finding{}},
+		partitions: map[kafka.Partition]bool{}, stateKeys: map[kafka.Partition][]string{},
+	}
+	err := v.run(ctx)
+	for _, findings := range [][]Finding{v.report.Damaged, v.report.Unchecked} {
+		slices.SortStableFunc(findings, func(a, b Finding) int { return strings.Compare(a.Key, b.Key) })
+	}
+	return v.report, cmp.Or(context.Cause(ctx), err)
+}
+
+func (v *verifier) run(ctx context.Context) error {
+	prefixes, err := v.prefixes(ctx)
+	if err == nil && v.Deep && v.Progress != nil {
+		err = v.measure(ctx, prefixes)
+	}
+	if err == nil {
+		err = v.checkSegments(ctx, prefixes)
+	}
+	if err != nil {
+		return err
+	}
+	if v.Topic != "" && len(v.partitions)+len(v.stateKeys) == 0 {
+		if v.Partition != nil {
+			return fault.NotFound.Errorf("the store has nothing of partition %s", kafka.Partition{Topic: v.Topic, Number: *v.Partition})
+		}
+		return fault.NotFound.Errorf("the store has nothing of topic %s", v.Topic)
+	}
+	v.checkLogs(ctx)
+	return nil
+}
+
+func (v *verifier) prefixes(ctx context.Context) (prefixes []string, err error) {
+	if v.Topic == "" {
+		return []string{""}, nil
+	}
+	if err := kafka.CheckTopic(v.Topic); err != nil || v.Partition == nil {
+		return []string{v.Topic + "/"}, err
+	}
+	err = v.list(ctx, store.ListRequest{Prefix: v.Topic + "/", Shallow: true}, func(listing store.Listing) {
+		for _, dir := range listing.Prefixes {
+			prefixes = append(prefixes, fmt.Sprintf("%s%d/", dir, *v.Partition))
+		}
+	})
+	return prefixes, err
+}
+
+func (v *verifier) measure(ctx context.Context, prefixes []string) (err error) {
+	v.meter.total = 0
+	for i := 0; err == nil && i < len(prefixes); i++ {
+		err = walk(ctx, v.bucket, prefixes[i], func(found segment.Objects) {
+			if exists(found) {
+				v.meter.total += found.ByName[segment.DataName].Size
+			}
+		})
+	}
+	return err
+}
+
+func (v *verifier) checkSegments(ctx context.Context, prefixes []string) (err error) {
+	var group errgroup.Group
+	if group.SetLimit(parallelRequests); v.Deep {
+		group.SetLimit(parallelDownloads)
+	}
+	for i := 0; err == nil && i < len(prefixes); i++ {
+		err = walk(ctx, stateSpotter{v.bucket, v.stateKeys}, prefixes[i], func(found segment.Objects) {
+			if exists(found) {
+				group.Go(func() error { v.checkSegment(ctx, found); return nil })
+			}
+		})
+	}
+	return cmp.Or(err, group.Wait())
+}
+
+// problem is damage if its error is a DataLoss.
+type problem struct {
+	key string
+	err error
+}
+
+func (v *verifier) note(ctx context.Context, problems ...problem) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for _, p := range problems {
+		if fault.DataLoss.Has(p.err) {
+			v.report.Damaged = append(v.report.Damaged, Finding{p.key, p.err.Error()})
+		} else if ctx.Err() == nil {
+			v.report.Unchecked = append(v.report.Unchecked, Finding{p.key, p.err.Error()})
+			v.outage.observe(p.err)
+		}
+	}
+}
+
+// checkSegment believes damage only when a fresh listing shows it again: the
+// segment may have been deleted since, or even copied anew.
+func (v *verifier) checkSegment(ctx context.Context, found segment.Objects) {
+	size, problems := v.inspect(ctx, found, &v.meter)
+	for look := 0; look < 2 && slices.ContainsFunc(problems, suspect); look++ {
+		now, err := segment.List(ctx, v.bucket, found.ID)
+		switch {
+		case err != nil:
+			problems = []problem{{found.ID.Dir(), err}}
+		case !exists(now):
+			return
+		case look == 0:
+			size, problems = v.inspect(ctx, now, new(meter))
+		}
+	}
+	v.note(ctx, problems...)
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.partitions[found.ID.Partition] = true
+	v.report.Segments++
+	v.report.Bytes += size
+}
+
+func suspect(p problem) bool { return fault.DataLoss.Has(p.err) || fault.NotFound.Has(p.err) }
+
+func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress *meter) (size int64, problems []problem) {
+	dir, unread := found.ID.Dir(), found.ByName[segment.DataName].Size
+	defer func() { progress.add(unread) }()
+	m, err := segment.ReadManifest(ctx, v.bucket, found.ID)
+	if err != nil {
+		return 0, []problem{{dir + segment.ManifestName, err}}
+	}
+	for name, want := range map[string]int64{segment.DataName: m.DataBytes, segment.IndexesName: m.IndexesBytes} {
+		if object, ok := found.ByName[name]; !ok {
+			problems = append(problems, problem{dir + name, fault.DataLoss.Errorf("%s%s is missing", dir, name)})
+		} else if object.Size != want {
+			problems = append(problems, problem{dir + name, fault.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want)})
+		}
+	}
+	if !v.Deep || len(problems) > 0 {
+		return m.Size, problems
+	}
+	r, err := v.reader(m)
+	if err != nil {
+		return m.Size, []problem{{dir + segment.DataName, err}}
+	}
+	err = r.Verify(ctx, func(plain int64) {
+		stored := min(int64(float64(plain)/float64(m.Size)*float64(m.DataBytes)), unread)
+		unread -= stored
+		progress.add(stored)
+	})
+	if inIndexes := func(err error) bool { return err != nil && strings.Contains(err.Error(), dir+segment.IndexesName) }; inIndexes(err) {
+		problems = append(problems, problem{dir + segment.IndexesName, err})
+		// The data can still be checked, unless the chunk table is what is damaged.
+		if err = r.CopyLog(ctx, io.Discard, 0); inIndexes(err) {
+			err = nil
+		}
+	}
+	if err != nil && !errors.Is(err, context.Canceled) {
+		problems = append(problems, problem{dir + segment.DataName, err})
+	}
+	return m.Size, problems
+}

@@ -1,0 +1,112 @@
+package repair
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/store"
+)
+
+var stateKeyPattern = regexp.MustCompile(`^([^/]+)/hosted/(0|[1-9][0-9]*)/[0-9]{20}\.json$`)
+
+// stateSpotter picks hosted logs' states out of the listings that pass through it.
+type stateSpotter struct {
+	store.Bucket
+	keys map[kafka.Partition][]string
+}
+
+func (s stateSpotter) List(ctx context.Context, request store.ListRequest) (store.Listing, error) {
+	listing, err := s.Bucket.List(ctx, request)
+	for _, object := range listing.Objects {
+		if match := stateKeyPattern.FindStringSubmatch(object.Key); match != nil && kafka.CheckTopic(match[1]) == nil {
+			if number, err := strconv.ParseInt(match[2], 10, 32); err == nil {
+				name := kafka.Partition{Topic: match[1], Number: int32(number)}
+				s.keys[name] = append(s.keys[name], object.Key)
+			}
+		}
+	}
+	return listing, err
+}
+
+// checkLogs comes after checkSegments, which has found the partitions and states.
+func (v *verifier) checkLogs(ctx context.Context) {
+	var group errgroup.Group
+	group.SetLimit(parallelDownloads)
+	for name, keys := range v.stateKeys {
+		group.Go(func() error { v.checkStates(ctx, name, keys); return nil })
+	}
+	_ = group.Wait()
+	v.report.Partitions = int64(len(v.partitions))
+	for p := range v.partitions {
+		if ctx.Err() == nil {
+			group.Go(func() error { v.checkOffsets(ctx, p); return nil })
+		}
+	}
+	_ = group.Wait()
+}
+
+// checkStates also adds the log that they describe to the partitions, since it
+// may have lost all its segments.
+func (v *verifier) checkStates(ctx context.Context, name kafka.Partition, keys []string) {
+	slices.Sort(keys)
+	for _, key := range keys {
+		state := new(remote.LogState)
+		err := remote.StateFormat.Get(ctx, v.bucket, key, state)
+		if err == nil && (path.Base(key) != fmt.Sprintf("%020d.json", state.Number) || len(state.Epochs) == 0 || !state.Epochs.Ascends() || state.StartOffset < 0) {
+			err = fault.DataLoss.Errorf("%s is damaged: its number, epochs or start offset are impossible", key)
+		}
+		if err != nil && !errors.Is(err, store.ErrNotFound) {
+			v.note(ctx, problem{key, err})
+		} else if err == nil && key == keys[len(keys)-1] && state.Live() {
+			v.mu.Lock()
+			v.partitions[kafka.Partition{Topic: name.Topic, TopicID: state.TopicID, Number: name.Number}] = true
+			v.mu.Unlock()
+		}
+	}
+}
+
+func (v *verifier) checkOffsets(ctx context.Context, p kafka.Partition) {
+	l, gaps, err := v.lineage(ctx, p)
+	if err == nil && len(gaps) > 0 && l.unreadable != nil && !fault.DataLoss.Has(l.unreadable) {
+		err = l.unreadable
+	}
+	if err == nil && l.Hosted && len(v.stateKeys[p.Name()]) == 0 {
+		err = v.checkHasState(ctx, p)
+	}
+	if fault.NotFound.Has(err) {
+		return
+	} else if err != nil {
+		// A damaged object that is the cause has a finding of its own.
+		v.note(ctx, problem{p.Prefix(), fault.Precondition.Errorf("the offsets of %s cannot be followed: %w", p, err)})
+		return
+	}
+	for _, gap := range gaps {
+		v.note(ctx, problem{p.Prefix(), l.missing(gap)})
+	}
+}
+
+func (v *verifier) checkHasState(ctx context.Context, p kafka.Partition) error {
+	return v.withTier(func(tier *remote.Tier) error {
+		state, err := tier.ReadState(ctx, p.Name())
+		if err == nil && state == nil {
+			prefix := fmt.Sprintf("%s/hosted/%d/", p.Topic, p.Number)
+			v.note(ctx, problem{prefix, fault.DataLoss.Errorf("%s has no state, though %s has segments of a hosted log", prefix, p.Prefix())})
+		}
+		return err
+	})
+}
+
+func (l lineage) missing(gap span) error {
+	return fault.DataLoss.Errorf("no segment under %s holds offsets %d to %d of %s, which runs from %d to %d",
+		l.Partition.Prefix(), gap.from, gap.until-1, l.Partition, l.Start, l.End-1)
+}

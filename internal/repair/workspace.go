@@ -1,0 +1,150 @@
+package repair
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/gofrs/flock"
+
+	"github.com/tiercel/tiercel/internal/durable"
+	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/kafka"
+)
+
+const (
+	dirMode  = 0o750
+	fileMode = 0o640
+	// sumsDir has, for each log file, the big-endian CRC32C of each chunk written.
+	sumsDir      = "checksums-v1"
+	stagedDir    = "unfinished-restore"
+	maxNameBytes = 255
+)
+
+// workspace is where a restore is until it is whole. Any name but a partition's
+// would keep Kafka from starting, so it has that of a stray replica, which Kafka
+// never serves. The files are one level down, where Kafka does not look.
+type workspace struct {
+	target, dir string
+	lock        *flock.Flock
+}
+
+// newWorkspace fails if the partition's directory is there already.
+func newWorkspace(to string, p kafka.Partition) (*workspace, error) {
+	if err := kafka.CheckTopic(p.Topic); err != nil {
+		return nil, err
+	}
+	if len(p.String()) > maxNameBytes {
+		return nil, fault.Invalid.Errorf("the directory name %s passes %d bytes", p, maxNameBytes)
+	}
+	if to == "" {
+		return nil, fault.Invalid.Errorf("--to is empty: name a directory")
+	}
+	id := kafka.HashID([]byte("tiercel restore " + p.String()))
+	w := &workspace{
+		target: filepath.Join(to, p.String()),
+		dir:    filepath.Join(to, fmt.Sprintf("%.200s-%d.%x-stray", p.Topic, p.Number, id[:])),
+	}
+	err := w.checkTarget()
+	if _, staged := os.Lstat(w.path("")); fault.Exists.Has(err) && errors.Is(staged, fs.ErrNotExist) {
+		_ = os.RemoveAll(w.dir) // A run was killed between its last two steps.
+	}
+	return w, err
+}
+
+func (w *workspace) checkTarget() error {
+	_, err := os.Lstat(w.target)
+	if err == nil {
+		return fault.Exists.Errorf("%q already exists, and is never overwritten: move it away, or restore to another directory", w.target)
+	} else if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+func (w *workspace) open() error {
+	if err := mkdirDurably(filepath.Dir(w.dir)); err != nil {
+		return err
+	}
+	for _, dir := range []string{w.dir, w.path(""), filepath.Join(w.dir, sumsDir)} {
+		if err := os.Mkdir(dir, dirMode); errors.Is(err, fs.ErrExist) {
+			if info, err := os.Lstat(dir); err != nil || !info.IsDir() {
+				return fault.Exists.Errorf("%q is in the way, and is not an unfinished restore", dir)
+			}
+		} else if err != nil {
+			return err
+		}
+	}
+	w.lock = flock.New(filepath.Join(w.dir, "restore.lock"))
+	if locked, err := w.lock.TryLock(); err != nil || locked {
+		return err
+	}
+	return fault.Precondition.Errorf("another restore is writing %q", w.target)
+}
+
+func mkdirDurably(dir string) error {
+	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) || dir == filepath.Dir(dir) {
+		return err
+	}
+	if err := mkdirDurably(filepath.Dir(dir)); err != nil {
+		return err
+	}
+	if err := os.Mkdir(dir, dirMode); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return durable.SyncDir(filepath.Dir(dir))
+}
+
+func (w *workspace) close() { _ = w.lock.Close() }
+
+func (w *workspace) path(name string) string { return filepath.Join(w.dir, stagedDir, name) }
+
+// sumsPath differs for other bytes, so a run with other arguments keeps only what it shares.
+func (w *workspace) sumsPath(copyID kafka.ID, start int64) string {
+	return filepath.Join(w.dir, sumsDir, fmt.Sprintf("%x-%d", copyID[:], start))
+}
+
+// write replaces a file of the partition, and syncs it.
+func (w *workspace) write(name string, fill func(io.Writer) error) error {
+	file, err := os.OpenFile(w.path(name), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, fileMode)
+	if err != nil {
+		return err
+	}
+	buffered := bufio.NewWriter(file)
+	if err = fill(buffered); err == nil {
+		err = errors.Join(buffered.Flush(), file.Sync())
+	}
+	return errors.Join(err, file.Close())
+}
+
+// publish gives the partition its name, with the files named and the small ones,
+// and none that an earlier run has left.
+func (w *workspace) publish(names []string, small map[string][]byte) error {
+	wanted := map[string]bool{}
+	for _, name := range names {
+		wanted[name] = true
+	}
+	entries, err := os.ReadDir(w.path(""))
+	for _, entry := range entries {
+		if !wanted[entry.Name()] {
+			err = errors.Join(err, os.RemoveAll(w.path(entry.Name())))
+		}
+	}
+	for name, content := range small {
+		err = errors.Join(err, w.write(name, func(file io.Writer) error { _, err := file.Write(content); return err }))
+	}
+	if err := errors.Join(err, durable.SyncDir(w.path("")), w.checkTarget()); err != nil {
+		return err
+	}
+	if err := os.Rename(w.path(""), w.target); err != nil {
+		return err
+	}
+	if err := durable.SyncDir(filepath.Dir(w.target)); err != nil {
+		return err
+	}
+	return os.RemoveAll(w.dir)
+}
