@@ -177,6 +177,20 @@ func (d *driver) requireHistory(topic string, h history) {
 	}
 }
 
+// requireSeeks looks up the timestamps of records all over a log.
+func (d *driver) requireSeeks(topic string, all []record) {
+	d.t.Helper()
+	for i := 0; i < len(all); i += len(all) / 7 {
+		want := all[slices.IndexFunc(all, func(r record) bool { return r.timestamp >= all[i].timestamp })].offset
+		got := numbers(d.t, d.do("seek", topic, strconv.FormatInt(all[i].timestamp, 10))...)[0]
+		// Kafka also finds markers, and one can overtake a batch of records on its way.
+		marker := !slices.ContainsFunc(all, func(r record) bool { return r.offset == got })
+		if !marker || got > want || got < want-500 {
+			require.Equal(d.t, want, got, "the first offset at time %d", all[i].timestamp)
+		}
+	}
+}
+
 // requireSame shows only the first difference.
 func requireSame[T comparable](t testing.TB, want, got []T, what string) {
 	t.Helper()

@@ -99,8 +99,7 @@ func requireRestores(t *testing.T, r release, store *bucket, restored history) {
 	c.do("alter", "orders", "remote.storage.enable=true")
 	c.tierAll("orders")
 	c.requireHistory("orders", h)
-	middle := h[uncommitted][len(h[uncommitted])/2]
-	require.Equal(t, middle.offset, c.seek("orders", middle.timestamp))
+	c.requireSeeks("orders", h[uncommitted])
 }
 
 // selfSigned writes a certificate that is its own authority, and its SEC 1 key.

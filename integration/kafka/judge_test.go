@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -115,17 +114,10 @@ func TestKafkaOpensWhatLocalogWrote(t *testing.T) {
 			requireSame(t, append(want, more...), c.consume(topic, uncommitted, 0), topic)
 		}
 		// These use the indexes that localog wrote.
-		for _, target := range []record{small[len(small)/3], small[len(small)*2/3]} {
-			require.Equal(t, target, c.consume("small", uncommitted, target.offset)[0])
-			first := slices.IndexFunc(small, func(r record) bool { return r.timestamp >= target.timestamp })
-			require.Equal(t, small[first].offset, c.seek("small", target.timestamp))
-		}
+		c.requireSeeks("small", small)
+		middle := small[len(small)/2]
+		require.Equal(t, middle, c.consume("small", uncommitted, middle.offset)[0])
 	})
-}
-
-func (d *driver) seek(topic string, timestamp int64) int64 {
-	d.t.Helper()
-	return numbers(d.t, d.do("seek", topic, strconv.FormatInt(timestamp, 10))...)[0]
 }
 
 // requireFollowerWritesTheSame replicates a broker's log into localog.

@@ -47,11 +47,7 @@ func TestKafkaReadsTieredHistory(t *testing.T) {
 		require.Len(t, glob(t, b.partitionDir("history"), "*.txnindex"), 1, "the abort is local")
 		c.requireHistory("history", h)
 
-		all := h[uncommitted]
-		for i := 0; i < len(all); i += len(all) / 7 {
-			require.Equal(t, all[i].offset, c.seek("history", all[i].timestamp))
-			require.Equal(t, all[i].offset, c.seek("history", all[i].timestamp-1))
-		}
+		c.requireSeeks("history", h[uncommitted])
 		middle := h[committed][len(h[committed])/3:]
 		requireSame(t, middle, c.consume("history", committed, middle[0].offset), "from the middle")
 

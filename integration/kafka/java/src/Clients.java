@@ -31,7 +31,6 @@ final class Clients {
 
   private final Map<String, KafkaProducer<byte[], byte[]>> openTransactions = new HashMap<>();
   private final Random random = new Random(1);
-  private final long firstTimestamp = System.currentTimeMillis() - Duration.ofHours(2).toMillis();
   private long produced;
   private String servers;
   private Admin admin;
@@ -98,7 +97,7 @@ final class Clients {
   }
 
   /**
-   * Sends "count" records of "size" letters with ascending timestamps, and prints them. With
+   * Sends "count" records of "size" letters, and prints them. With
    * "transaction" they join the open one of that name. With "keys" there are only that many, and
    * some values are null.
    */
@@ -115,7 +114,7 @@ final class Clients {
       byte[] key =
           ("key-" + (keys > 0 ? produced % keys : produced)).getBytes(StandardCharsets.UTF_8);
       byte[] value = keys > 0 && i % 7 == 0 ? null : letters(Integer.parseInt(options.get("size")));
-      var record = new ProducerRecord<>(topic, 0, firstTimestamp + 2 * produced, key, value);
+      var record = new ProducerRecord<>(topic, 0, System.currentTimeMillis(), key, value);
       record.headers().add("origin", key);
       records.add(record);
       acks.add(producer.send(record));
