@@ -41,8 +41,13 @@ type Options struct {
 	// OnReady, if set, is told the gRPC address once calls are served.
 	OnReady func(net.Addr)
 
-	// wrapBucket lets tests put faults between the sidecar and its store.
-	wrapBucket func(store.Bucket) store.Bucket
+	faults faults
+}
+
+// faults lets tests fail or hold up any step.
+type faults struct {
+	wrapBucket          func(store.Bucket) store.Bucket
+	aroundMetadataWrite func(write func() error) error
 }
 
 // livenessService is the name under which the health service says "alive". The
@@ -67,7 +72,7 @@ func Run(ctx context.Context, options Options) (err error) {
 	}
 	s := &sidecar{log: log, metrics: metrics.New(), stopping: ctx}
 	defer func() { err = errors.Join(err, s.close()) }()
-	if err := s.open(static, options.wrapBucket); err != nil {
+	if err := s.open(static, options.faults); err != nil {
 		return err
 	}
 	listener, err := listen(settings.Listen)

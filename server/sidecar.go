@@ -66,7 +66,7 @@ func (s *sidecar) close() (err error) {
 	return err
 }
 
-func (s *sidecar) open(static *config.Static, wrap func(store.Bucket) store.Bucket) (err error) {
+func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 	if err := s.openDataDir(static.Config().DataDir); err != nil {
 		return fmt.Errorf("data.dir: %w", err)
 	}
@@ -78,7 +78,7 @@ func (s *sidecar) open(static *config.Static, wrap func(store.Bucket) store.Buck
 		return fmt.Errorf("metrics.listen: %w", err)
 	}
 	s.budget = limit.NewBudget(s.settings.Config().MemoryBudgetBytes)
-	if err := s.openTier(wrap); err != nil {
+	if err := s.openTier(faults); err != nil {
 		return err
 	}
 	if err := s.checkStore(); err != nil {
@@ -123,7 +123,7 @@ func (s *sidecar) openDataDir(dir string) error {
 	return err
 }
 
-func (s *sidecar) openTier(wrap func(store.Bucket) store.Bucket) error {
+func (s *sidecar) openTier(faults faults) error {
 	c, health := s.settings.Config(), new(remote.Health)
 	keys, err := keyring.Open(c.Store.Keyring)
 	if err != nil {
@@ -142,8 +142,8 @@ func (s *sidecar) openTier(wrap func(store.Bucket) store.Bucket) error {
 		s.onClose(closer.Close)
 	}
 	objects := opened
-	if wrap != nil {
-		objects = wrap(opened)
+	if faults.wrapBucket != nil {
+		objects = faults.wrapBucket(opened)
 	}
 
 	// The default store moves with data.dir, and is then still the same.
@@ -182,7 +182,7 @@ func (s *sidecar) openTier(wrap func(store.Bucket) store.Bucket) error {
 			return report.ConditionalWrites, err
 		},
 		Interval: func() time.Duration { return s.settings.Config().TaskInterval },
-		OnCopy:   s.metrics.Copied, OnDelete: s.metrics.Deleted, Log: s.log,
+		OnCopy:   s.metrics.Copied, OnDelete: s.metrics.Deleted, Log: s.log, AroundWrite: faults.aroundMetadataWrite,
 	})
 	if err != nil {
 		return err

@@ -119,7 +119,7 @@ func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*s
 	if err != nil {
 		return nil, err
 	}
-	attempt := segment.Attempt{Journal: t.meta.Journal(c.ID.Proto()), Finished: finished, Sent: func(n int64) { c.Done.Add(n) }}
+	attempt := segment.Attempt{Journal: journal{t.meta.Journal(c.ID.Proto()), t}, Finished: finished, Sent: func(n int64) { c.Done.Add(n) }}
 	var m *segment.Manifest
 	for range copyAttempts {
 		c.Done.Store(0)

@@ -212,7 +212,7 @@ func (t *Tier) crawlAll(ctx context.Context) (int, error) {
 	if err != nil {
 		return pages, err
 	}
-	return pages, t.meta.SetComplete(generation)
+	return pages, t.write(func() error { return t.meta.SetComplete(generation) })
 }
 
 // crawlPartition reads one partition of every topic that has had its name.

@@ -161,7 +161,7 @@ func (t *Tier) DeletePartition(ctx context.Context, p kafka.Partition, hosted bo
 	if err := t.Writable(); err != nil {
 		return err
 	}
-	if err := t.meta.StartPartitionDelete(keyOf(p, hosted)); err != nil {
+	if err := t.write(func() error { return t.meta.StartPartitionDelete(keyOf(p, hosted)) }); err != nil {
 		return err
 	}
 	if err := t.startDeletes(ctx, p, hosted); err != nil {
@@ -223,7 +223,7 @@ func (t *Tier) finishPartition(ctx context.Context, p kafka.Partition, hosted bo
 	if err := t.finishRecords(ctx, keyOf(p, hosted)); err != nil {
 		return err
 	}
-	return t.meta.FinishPartitionDelete(keyOf(p, hosted))
+	return t.write(func() error { return t.meta.FinishPartitionDelete(keyOf(p, hosted)) })
 }
 
 // Trim deletes a hosted log's segments that end before its start offset.

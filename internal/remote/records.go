@@ -42,6 +42,25 @@ func inState(record metadata.Segment, state pb.RemoteLogSegmentState) metadata.S
 	return record
 }
 
+func (t *Tier) write(write func() error) error {
+	if t.options.AroundWrite != nil {
+		return t.options.AroundWrite(write)
+	}
+	return write()
+}
+
+// journal is a segment's journal in the metadata.
+type journal struct {
+	metadata.Journal
+	tier *Tier
+}
+
+func (j journal) Put(name string, value []byte) error {
+	return j.tier.write(func() error { return j.Journal.Put(name, value) })
+}
+
+func (j journal) Clear() error { return j.tier.write(j.Journal.Clear) }
+
 // record returns a segment with nil Metadata if there is none.
 func (t *Tier) record(id kafka.SegmentID) (metadata.Segment, error) {
 	record, err := t.meta.Get(id.Proto())
@@ -67,7 +86,7 @@ func (t *Tier) move(next metadata.Segment) error {
 		steps = append(steps, inState(next, metadata.DeleteStarted))
 	}
 	if old.Metadata != nil || next.Metadata.State != metadata.DeleteFinished {
-		if err := t.meta.Put(append(steps, next)...); err != nil {
+		if err := t.write(func() error { return t.meta.Put(append(steps, next)...) }); err != nil {
 			return err
 		}
 	}

@@ -153,7 +153,7 @@ func (t *Tier) readStateAndReap(ctx context.Context, name kafka.Partition) (*Log
 	for _, name.TopicID = range state.Deleted {
 		summary, err := t.meta.Summary(keyOf(name, true))
 		if err == nil && summary.Segments > 0 {
-			err = t.meta.StartPartitionDelete(summary.Partition)
+			err = t.write(func() error { return t.meta.StartPartitionDelete(summary.Partition) })
 			t.Kick()
 		}
 		if err != nil {

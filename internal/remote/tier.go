@@ -46,6 +46,8 @@ type Options struct {
 	// OnCopy and OnDelete, if set, are told the outcome of each attempt.
 	OnCopy, OnDelete func(id kafka.SegmentID, bytes int64, err error)
 	Log              *slog.Logger
+	// AroundWrite, if set, makes each write to the metadata, so that tests can fail it.
+	AroundWrite func(write func() error) error
 }
 
 // Tier is the remote tier of one sidecar.
