@@ -1,0 +1,167 @@
+package soak
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/minio/minio-go/v7"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/tiercel/tiercel/internal/repair"
+	"github.com/tiercel/tiercel/internal/segment"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+func (s *soak) gc(args ...string) (report repair.GCReport) {
+	assert.NoError(s.t, json.Unmarshal(s.must(s.repair(append([]string{"gc", "--json", "--grace", "0"}, args...)...)), &report))
+	return report
+}
+
+// account lets a last sidecar catch up in peace, and then checks everything.
+func (s *soak) account() {
+	l := s.start("the last life", plan{compression: "none", driver: "aws", encrypted: true})
+	defer l.end()
+	r := s.random("the last life")
+	var dirs []string
+	for _, b := range s.brokers {
+		s.await(l, "the calls for "+b.partition.String(), func() string {
+			if !b.settled() {
+				b.settle(l, r)
+				return "one is unanswered"
+			}
+			return ""
+		})
+		for _, h := range b.stored {
+			require.True(s.t, b.read(l, h, 0, int64(len(h.content))))
+			dirs = append(dirs, h.id.Dir())
+		}
+	}
+	for _, h := range s.logs {
+		h.produce(l, r)
+		require.Equal(s.t, h.tried.Load(), h.acked.Load())
+		_, err := l.log.Roll(l, &pb.RollRequest{Topic: h.topic, Partition: h.partition})
+		require.NoError(s.t, err)
+	}
+	for _, h := range s.logs {
+		var own []string
+		var start int64
+		s.await(l, "the tiering of "+h.name(), func() (missing string) { own, start, missing = h.tiered(l); return missing })
+		dirs = append(dirs, own...)
+		for offset, next := start, int64(0); offset < h.acked.Load(); offset = next {
+			next = h.fetch(l, offset, 8<<20)
+			require.Greater(s.t, next, offset, h.name())
+		}
+		s.count("records read back at the end", h.acked.Load()-start)
+	}
+	l.end()
+
+	var verified repair.VerifyReport
+	require.NoError(s.t, json.Unmarshal(s.must(s.repair("verify", "--deep", "--json")), &verified))
+	assert.EqualValues(s.t, len(dirs), verified.Segments)
+	s.count("segments verified at the end", verified.Segments)
+	s.count("leftovers removed by gc at the end", int64(len(s.gc("--delete").Leftovers)))
+	s.requireOnly(dirs)
+	s.logs[0].requireRestores()
+	for _, what := range []string{"store faults", "segments handed in", "records read and compared"} {
+		assert.Positive(s.t, s.counts[what], what)
+	}
+}
+
+// await waits until check has nothing to complain of.
+func (s *soak) await(l *life, what string, check func() string) {
+	for deadline := time.Now().Add(time.Minute); ; {
+		complaint := check()
+		if complaint == "" {
+			return
+		}
+		if s.t.Failed() || time.Now().After(deadline) || !pause(l, 100*time.Millisecond) {
+			s.t.Fatalf("%s: %s", what, complaint)
+		}
+	}
+}
+
+// tiered returns the directories of the log's segments once they alone hold it,
+// each offset once, and retention has nothing more to do.
+func (h *hostedLog) tiered(l *life) (dirs []string, start int64, missing string) {
+	o, ok := h.bounds(l)
+	if !ok || o.LocalLogStartOffset < o.LogEndOffset {
+		return nil, 0, fmt.Sprintf("it has %v", o)
+	}
+	var segments []*pb.RemoteLogSegmentMetadata
+	for request := (&pb.ListSegmentsRequest{Topic: h.topic, Partition: &h.partition}); ; {
+		page, err := l.segments.ListSegments(l, request)
+		require.NoError(h.soak.t, err)
+		segments = append(segments, page.Segments...)
+		if request.PageToken = page.NextPageToken; request.PageToken == "" {
+			break
+		}
+	}
+	next, afterFirst := o.LogStartOffset, int64(0)
+	for i, m := range segments {
+		finished := m.State == pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED
+		if !finished || m.EndOffset < next || m.StartOffset > next || i > 0 && m.StartOffset < next {
+			return nil, 0, fmt.Sprintf("offset %d should come next, in %v", next, segments[max(i-1, 0):i+1])
+		}
+		if next = m.EndOffset + 1; i > 0 {
+			afterFirst += m.SegmentSizeInBytes
+		}
+		id := m.RemoteLogSegmentId
+		dirs = append(dirs, fmt.Sprintf("%s/%s/%d/%s/", id.Topic, id.TopicId, id.Partition, id.Id))
+	}
+	if next != o.LogEndOffset || h.topic == expiringTopic && afterFirst >= retainedBytes {
+		return nil, 0, fmt.Sprintf("it has %v, and segments up to %d, with %d bytes after the first", o, next, afterFirst)
+	}
+	return dirs, o.LogStartOffset, ""
+}
+
+// requireOnly looks at the bucket without Tiercel's code.
+func (s *soak) requireOnly(dirs []string) {
+	missing, states := map[string]bool{}, map[string]int{}
+	for _, dir := range dirs {
+		for _, name := range []string{segment.DataName, segment.IndexesName, segment.ManifestName} {
+			missing[dir+name] = true
+		}
+	}
+	client := s.store.Client(s.t)
+	for object := range client.ListObjects(s.t.Context(), s.store.Bucket, minio.ListObjectsOptions{Recursive: true}) {
+		require.NoError(s.t, object.Err)
+		key := strings.TrimPrefix(object.Key, prefix+"/")
+		switch dir, name := filepath.Split(key); {
+		case missing[key]:
+			delete(missing, key)
+		case strings.Contains(dir, "/hosted/") && states[dir] < 2:
+			states[dir]++
+		case strings.HasPrefix(name, "collecting-") && time.Since(object.LastModified) < time.Hour:
+			s.count("markers of killed collectors, which gc keeps for an hour", 1)
+		default:
+			s.t.Errorf("%s is left over", key)
+		}
+	}
+	assert.Empty(s.t, missing)
+	assert.Len(s.t, states, len(s.logs))
+	for upload := range client.ListIncompleteUploads(s.t.Context(), s.store.Bucket, "", true) {
+		s.t.Errorf("an upload is left over: %s", cmp.Or(upload.Key, fmt.Sprint(upload.Err)))
+	}
+}
+
+func (h *hostedLog) requireRestores() {
+	s := h.soak
+	s.must(s.repair("restore", "--topic", h.topic, "--partition", fmt.Sprint(h.partition), "--to", "restored"))
+	paths, err := filepath.Glob(filepath.Join(s.dir, "restored", h.name(), "*.log"))
+	require.NoError(s.t, err)
+	var next int64
+	for _, path := range slices.Sorted(slices.Values(paths)) {
+		batches, err := os.ReadFile(path)
+		require.NoError(s.t, err)
+		next, err = h.compare(batches, next)
+		require.NoError(s.t, err, path)
+	}
+	require.Equal(s.t, h.acked.Load(), next)
+}

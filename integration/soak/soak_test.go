@@ -1,0 +1,150 @@
+// Package soak kills a busy sidecar again and again, behind a store that
+// misbehaves, and then accounts for every record and every object.
+package soak
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/tiercel/tiercel/internal/testenv"
+)
+
+const prefix = "soak"
+
+type soak struct {
+	t       *testing.T
+	seed    uint64
+	dir     string
+	socket  string
+	binary  string
+	store   testenv.S3
+	proxy   *testenv.Proxy
+	logs    []*hostedLog
+	brokers []*broker
+
+	mu     sync.Mutex
+	counts map[string]int64
+}
+
+// TestLargeSoak takes its number of kills from TIERCEL_SOAK_KILLS. The seed in
+// TIERCEL_SOAK_SEED fixes the data and the plan of each life, and not the timing.
+func TestLargeSoak(t *testing.T) {
+	kills := fromEnv(t, "TIERCEL_SOAK_KILLS", 15)
+	s := &soak{t: t, seed: fromEnv(t, "TIERCEL_SOAK_SEED", 1), counts: map[string]int64{}}
+	s.dir = testenv.LargeDir(t, 1<<30+int64(kills)*32<<20)
+	s.binary, s.store = testenv.Binary(t), testenv.OwnMinIO(t).S3
+	s.proxy = testenv.NewProxy(t, s.store.Endpoint)
+	// A socket's path has about 100 bytes at most.
+	sockets, err := os.MkdirTemp("/tmp", "soak")
+	require.NoError(t, err)
+	defer os.RemoveAll(sockets)
+	s.socket = filepath.Join(sockets, "grpc")
+	s.must(s.command("keyring", "init", s.keyring()))
+	s.logs, s.brokers = newHostedLogs(s), newBrokers(s)
+	started := time.Now()
+	defer func() { s.report(time.Since(started)) }()
+
+	s.configureTopics()
+	stopCollecting := s.collectMeanwhile()
+	defer stopCollecting()
+	plans := s.random("plans")
+	for n := uint64(1); n <= kills && !t.Failed(); n++ {
+		s.live(n, newPlan(plans))
+	}
+	if stopCollecting(); !t.Failed() {
+		s.account()
+	}
+}
+
+func fromEnv(t *testing.T, name string, otherwise uint64) uint64 {
+	if os.Getenv(name) == "" {
+		return otherwise
+	}
+	n, err := strconv.ParseUint(os.Getenv(name), 10, 64)
+	require.NoError(t, err, name)
+	return n
+}
+
+// random returns a source that depends only on the seed and on its purpose.
+func (s *soak) random(purpose ...any) *rand.Rand { return rand.New(s.source(purpose...)) }
+
+func (s *soak) keyring() string { return filepath.Join(s.dir, "keyring") }
+
+func (s *soak) count(what string, n int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.counts[what] += n
+}
+
+func (s *soak) report(took time.Duration) {
+	s.count("store requests", s.proxy.Total().Requests)
+	s.count("parts sent", s.proxy.Count("UploadPart").Requests)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.t.Logf("seed %d, %s", s.seed, took.Round(time.Second))
+	for _, what := range slices.Sorted(maps.Keys(s.counts)) {
+		s.t.Logf("%12d %s", s.counts[what], what)
+	}
+	if text, _ := os.ReadFile(s.logPath()); s.t.Failed() {
+		kept := filepath.Join(os.TempDir(), fmt.Sprintf("tiercel-soak-%d.log", os.Getpid()))
+		_ = os.WriteFile(kept, text, 0o600)
+		s.t.Logf("the sidecar's log is in %s, and ends:\n%s", kept, text[max(len(text)-4000, 0):])
+	}
+}
+
+func (s *soak) command(args ...string) *exec.Cmd {
+	cmd := exec.Command(s.binary, args...)
+	cmd.Dir, cmd.Env, cmd.SysProcAttr = s.dir, s.store.Env(), tethered()
+	return cmd
+}
+
+// repair returns a command that reaches the store without the proxy.
+func (s *soak) repair(args ...string) *exec.Cmd {
+	return s.command(append(args, "--set", "store.url=s3://"+s.store.Bucket+"/"+prefix,
+		"--set", "store.endpoint="+s.store.Endpoint, "--set", "store.encryption.keyring="+s.keyring())...)
+}
+
+// must returns a command's output, and may be called from any goroutine.
+func (s *soak) must(cmd *exec.Cmd) []byte {
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		s.t.Errorf("%s: %v\n%s%s", cmd.Args[1], err, out, stderr.String())
+	}
+	return out
+}
+
+// collectMeanwhile runs gc with no grace period against the running copies.
+func (s *soak) collectMeanwhile() (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() {
+		for pause(ctx, 5*time.Second) {
+			s.count("leftovers removed by gc during the run", int64(len(s.gc("--delete").Leftovers)))
+		}
+	})
+	return func() { cancel(); running.Wait() }
+}
+
+// pause reports whether to go on.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+	return ctx.Err() == nil
+}
