@@ -121,10 +121,13 @@ func TestAStuckOrPanickingWorkerHoldsUpNoOtherPartition(t *testing.T) {
 	r := newRig(t)
 	var broken atomic.Bool
 	broken.Store(true)
+	retry := make(chan struct{})
 	r.steps.set(func(s step) error {
 		switch {
-		case s.op == "part" && broken.Load() && s.key[:6] == "panics":
+		case s.is("part", "#1") && s.key[:6] == "panics" && broken.Swap(false):
 			panic("injected")
+		case s.op == "complete" && s.key[:6] == "panics":
+			<-retry
 		case s.op == "part" && s.key[:6] == "stalls":
 			<-s.ctx.Done()
 			return s.ctx.Err()
@@ -137,7 +140,7 @@ func TestAStuckOrPanickingWorkerHoldsUpNoOtherPartition(t *testing.T) {
 	}
 	r.awaitTiered("healthy", 1)
 	r.eventually(func(t *assert.CollectT) { assert.Contains(t, r.status(t, "panics").LastError, "panic: injected") })
-	broken.Store(false)
+	close(retry)
 	r.awaitTiered("panics", 1)
 	assert.EqualValues(t, 1, r.status(t, "stalls").LagSegments)
 	r.steps.set(nil)

@@ -52,9 +52,15 @@ func (s *sidecar) sendFrame(stream grpc.ServerStream, message proto.Message, fie
 	if frame == nil {
 		return stream.SendMsg(message)
 	}
-	data := mem.NewBuffer(&frame.Data, s.lend(frame, connectionOf(stream.Context())))
+	loan := s.lend(frame, connectionOf(stream.Context()))
+	data := mem.NewBuffer(&frame.Data, loan)
 	defer data.Free()
-	return stream.SendMsg(framed{message, field, data})
+	err := stream.SendMsg(framed{message, field, data})
+	// gRPC drops, and never frees, a message that crosses the call's cancellation.
+	if stream.Context().Err() != nil {
+		loan.end()
+	}
+	return err
 }
 
 // loan follows a frame that gRPC holds, which may be for long after its call has
@@ -92,10 +98,17 @@ func (s *sidecar) lend(frame *limit.Frame, conn *connection) *loan {
 func (l *loan) Get(length int) *[]byte { return new(make([]byte, length)) }
 
 func (l *loan) Put(*[]byte) {
+	l.end()
+	l.frame.Free()
+}
+
+func (l *loan) end() {
 	l.stopFollow()
+	l.frame.Abandon()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.overdue.Stop()
-	l.overdue = nil
-	l.frame.Free()
+	if l.overdue != nil {
+		l.overdue.Stop()
+		l.overdue = nil
+	}
 }

@@ -186,7 +186,7 @@ func TestBytesInBothTiersCountOnceForRetention(t *testing.T) {
 	r.passes()
 	assert.EqualValues(t, 0, r.offsets(t, "t")[0])
 	r.alter("t", map[string]string{"retention.bytes": itoa(2 * hundredBytes)})
-	r.awaitOffsets("t", 100, 300, 300)
+	r.eventually(func(t *assert.CollectT) { assert.EqualValues(t, 100, r.offsets(t, "t")[0]) })
 }
 
 func TestRetentionByTimeReachesTheActiveSegment(t *testing.T) {

@@ -145,12 +145,16 @@ func TestACopyOfADiskCannotForkALog(t *testing.T) {
 	require.NoError(t, os.CopyFS(twin.dataDir, os.DirFS(r.dataDir)))
 	r.start()
 	twin.start()
+	arrived, release := twin.steps.hold(func(s step) bool { return s.is("put", segment.DataName) })
 	twin.produce("t", rival(1))
+	twin.produce("t", rival(2))
+	twin.roll("t")
+	<-arrived
 	r.fill("t", 1, 2)
 	r.awaitOffsets("t", 0, 200, 200)
-	_, _ = twin.Roll(r.ctx, &pb.RollRequest{Topic: "t"})
+	release()
 	twin.awaitLost("t")
-	r.passes()
+	assert.Len(t, r.objects(), 6)
 	twin.requireRecords("t", 0, 0, 200)
 	r.requireRecords("t", 0, 0, 200)
 }

@@ -158,7 +158,7 @@ func (r *rig) encrypt() {
 
 func (r *rig) eventually(condition func(t *assert.CollectT)) {
 	r.t.Helper()
-	require.EventuallyWithT(r.t, condition, 2*time.Minute, 20*time.Millisecond)
+	require.EventuallyWithT(r.t, condition, 90*time.Second, 20*time.Millisecond)
 }
 
 // check waits until the listing is the bucket's manifests, and then reads every

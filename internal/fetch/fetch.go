@@ -2,7 +2,7 @@ package fetch
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -299,7 +299,7 @@ func (f *fetch) answer(p *part) {
 	}
 }
 
-var errNotSent = errors.New("the reply could not be sent")
+var errNotSent = fmt.Errorf("the reply could not be sent: %w", context.Canceled)
 
 func (f *fetch) emit(p *part, frame *limit.Frame, remote bool) error {
 	f.mu.Lock()

@@ -164,18 +164,13 @@ func (l *Log) confirmTiered(ctx context.Context, s localog.SegmentInfo) error {
 	if s.Size == 0 {
 		return nil
 	}
-	id, recorded, err := l.tiered(s)
-	if err != nil {
+	err := l.logs.Tier.Confirm(ctx, l.idOf(s))
+	if !fault.NotFound.Has(err) && !fault.DataLoss.Has(err) {
 		return err
 	}
-	if recorded {
-		if err = l.logs.Tier.Confirm(ctx, id); !fault.NotFound.Has(err) && !fault.DataLoss.Has(err) {
-			return err
-		}
-		l.logs.Log.Warn("a tiered segment is copied again", "partition", l.Partition.String(), "cause", err)
-		if err := l.logs.Tier.DeleteHosted(ctx, id); err != nil {
-			return err
-		}
+	l.logs.Log.Warn("a tiered segment is copied again", "partition", l.Partition.String(), "cause", err)
+	if err := l.logs.Tier.DeleteHosted(ctx, l.idOf(s)); err != nil {
+		return err
 	}
 	return l.copy(ctx, s)
 }

@@ -3,6 +3,7 @@ package hosted
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 
 	"github.com/tiercel/tiercel/internal/fault"
@@ -34,48 +35,25 @@ func (l *Log) ship(ctx context.Context) error {
 			return err
 		}
 	}
-	_, err := l.dropUnfinished(ctx, localog.SegmentInfo{BaseOffset: -1})
-	return err
+	return nil
 }
 
 func (l *Log) changeInTurn(ctx context.Context, edit func(*remote.LogState)) error {
 	return l.inTurn(ctx, func(ctx context.Context) error { return l.change(ctx, edit) })
 }
 
-// tiered returns the id of the finished copy of a local segment, if one is recorded.
-func (l *Log) tiered(segment localog.SegmentInfo) (kafka.SegmentID, bool, error) {
-	place, ok, err := l.logs.Tier.Seek(l.View(), segment.NextOffset-1)
-	return place.ID, ok && place.Metadata.StartOffset == segment.BaseOffset && place.Metadata.SegmentSizeInBytes == segment.Size, err
+// idOf depends only on the owner's epoch and the base offset. So a copy is
+// resumed, not repeated, whatever was lost; and two sidecars on copies of one
+// disk collide on the id, where only one can win.
+func (l *Log) idOf(segment localog.SegmentInfo) kafka.SegmentID {
+	epochs := l.claim.Load().State.Epochs
+	seed := fmt.Appendf(nil, "hosted %s %d %d %d", l.Partition.TopicID, l.Partition.Number, epochs[len(epochs)-1].Epoch, segment.BaseOffset)
+	return kafka.SegmentID{Partition: l.Partition, ID: kafka.HashID(seed)}
 }
 
-// dropUnfinished deletes the unfinished copies but for one of segment, whose id
-// it returns, or else a new id.
-func (l *Log) dropUnfinished(ctx context.Context, segment localog.SegmentInfo) (kafka.SegmentID, error) {
-	unfinished, err := l.logs.Tier.Unfinished(l.Partition)
-	keep, kept := kafka.SegmentID{Partition: l.Partition, ID: kafka.NewID()}, false
-	for _, m := range unfinished {
-		id, _ := kafka.ParseSegmentID(m.RemoteLogSegmentId)
-		if !kept && m.StartOffset == segment.BaseOffset && m.SegmentSizeInBytes == segment.Size {
-			keep, kept = id, true
-		} else {
-			err = errors.Join(err, l.logs.Tier.DeleteHosted(ctx, id))
-		}
-	}
-	return keep, err
-}
-
-// copy goes on with an earlier copy of the segment if there is one, which for a
-// finished one proves that it has these very bytes.
 func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
-	id, finished, err := l.tiered(segment)
-	if err == nil && !finished {
-		id, err = l.dropUnfinished(ctx, segment)
-	}
-	if err != nil {
-		return err
-	}
 	files, err := source.Open(source.Anywhere, segment.LogPath, &pb.RemoteLogSegmentMetadata{
-		RemoteLogSegmentId: id.Proto(), StartOffset: segment.BaseOffset, EndOffset: segment.NextOffset - 1,
+		RemoteLogSegmentId: l.idOf(segment).Proto(), StartOffset: segment.BaseOffset, EndOffset: segment.NextOffset - 1,
 		SegmentSizeInBytes: segment.Size, BrokerId: l.logs.Settings.Config().BrokerID,
 	}, nil)
 	if err != nil {
@@ -84,9 +62,9 @@ func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
 	defer files.Close()
 	src := files.Source()
 	src.Hosted = true
-	_, err = l.logs.Tier.Copy(ctx, src, new(atomic.Int64))
-	if fault.Exists.Has(err) && !finished {
-		return errors.Join(err, l.logs.Tier.DeleteHosted(ctx, id))
+	if _, err = l.logs.Tier.Copy(ctx, src, new(atomic.Int64)); fault.Exists.Has(err) {
+		// Someone else may be writing this log.
+		return errors.Join(err, l.inTurn(ctx, func(ctx context.Context) error { l.agreed = false; return l.agree(ctx) }))
 	}
 	return err
 }

@@ -130,7 +130,7 @@ func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*s
 	}
 	if err != nil {
 		if !finished {
-			t.abandon(ctx, c.ID, err)
+			t.abandon(ctx, c.ID, src.Hosted, err)
 		}
 		return nil, err
 	}
@@ -163,15 +163,16 @@ func (t *Tier) recordIntent(ctx context.Context, id kafka.SegmentID, src *segmen
 
 // abandon undoes a copy that repeating would not help. Any other stays, to be
 // resumed; and so does one that cannot be undone now, until gc.
-func (t *Tier) abandon(ctx context.Context, id kafka.SegmentID, cause error) {
+func (t *Tier) abandon(ctx context.Context, id kafka.SegmentID, hosted bool, cause error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 	defer cancel()
 	var err error
-	switch fault.KindOf(cause) {
-	case fault.Invalid, fault.DataLoss, fault.Precondition:
-		_, err = segment.Collect(ctx, t.bucket, id)
-	case fault.Exists:
+	switch kind := fault.KindOf(cause); {
+	case kind == fault.Exists && !hosted:
+		// What is in the way is for the caller to delete.
 		err = segment.DropUploads(ctx, t.bucket, id)
+	case kind == fault.Exists, kind == fault.Invalid, kind == fault.DataLoss, kind == fault.Precondition:
+		_, err = segment.Collect(ctx, t.bucket, id)
 	default:
 		return
 	}

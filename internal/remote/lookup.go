@@ -206,18 +206,6 @@ func (t *Tier) Survey(ctx context.Context, name kafka.Partition) (*LogState, Vie
 	return state, View{}, err
 }
 
-// Unfinished returns the copies of a hosted log's segments that can be resumed.
-func (t *Tier) Unfinished(p kafka.Partition) ([]*pb.RemoteLogSegmentMetadata, error) {
-	pending, err := t.meta.Pending(keyOf(p, true))
-	var started []*pb.RemoteLogSegmentMetadata
-	for _, record := range pending {
-		if record.Metadata.State == metadata.CopyStarted {
-			started = append(started, record.Metadata)
-		}
-	}
-	return started, err
-}
-
 // Deleting returns the segments whose delete is not yet carried out.
 func (t *Tier) Deleting() ([]metadata.Segment, error) {
 	pending, err := t.meta.Pending(metadata.Partition{})
