@@ -56,7 +56,7 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	far.start()
 	c.start()
 	c.awaitReplicas("orders", survivor.id, 2)
-	require.Contains(t, victim.log(), "Built the leader epoch cache and producer snapshots from remote tier")
+	victim.awaitLog("Updated the epoch cache from remote tier")
 	c.do("elect", "orders")
 	c.awaitReplicas("orders", victim.id, 2)
 	require.Equal(t, tiered, c.offsets("orders"))
