@@ -76,3 +76,10 @@ func counted(n int64, noun string) string {
 	}
 	return fmt.Sprint(n, " ", noun)
 }
+
+func yesNo(holds bool) string {
+	if holds {
+		return "yes"
+	}
+	return "no"
+}

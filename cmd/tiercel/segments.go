@@ -186,7 +186,7 @@ func printSegment(w io.Writer, m *pb.RemoteLogSegmentMetadata) error {
 	table.row("Newest record", humanTime(m.MaxTimestampMs))
 	table.row("Leader epochs", strings.Join(epochs, ", "))
 	table.row("Broker", m.BrokerId)
-	table.row("Transaction index", map[bool]string{true: "empty", false: "present"}[m.TxnIdxEmpty])
+	table.row("Transaction index", yesNo(!m.TxnIdxEmpty))
 	if len(m.CustomMetadata) > 0 {
 		table.row("Custom metadata", hex.EncodeToString(m.CustomMetadata))
 	}

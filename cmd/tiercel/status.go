@@ -75,14 +75,14 @@ func printStatus(w io.Writer, s *pb.GetStatusResponse, copyQuota string, now tim
 	}
 	var failing []*pb.PartitionStatus
 	for _, p := range s.Partitions {
-		hosted, local, lag := "no", "-", "-"
+		local, lag := "-", "-"
 		if p.Hosted {
-			hosted, local = "yes", humanBytes(p.LocalBytes)
+			local = humanBytes(p.LocalBytes)
 		}
 		if p.LagSegments > 0 {
 			lag = describeLag(p.LagSegments, p.LagBytes, p.LagMs)
 		}
-		table.row(partitionName(p.Topic, p.Partition), hosted, offsetRange(p.LocalLogStartOffset, p.GetLogEndOffset()-1), local,
+		table.row(partitionName(p.Topic, p.Partition), yesNo(p.Hosted), offsetRange(p.LocalLogStartOffset, p.GetLogEndOffset()-1), local,
 			offsetRange(p.RemoteStartOffset, p.GetRemoteEndOffset()), humanBytes(p.RemoteBytes), p.RemoteSegments, lag, p.TopicId)
 		if p.LastError != "" {
 			failing = append(failing, p)

@@ -102,7 +102,7 @@ var table = []section{
 		{key: "remote.log.manager.task.interval.ms", def: "30000", dynamic: true, field: duration(1, func(c *Config) *time.Duration { return &c.TaskInterval }),
 			doc: "The time between background passes. A roll also starts one at once."},
 		{key: "remote.log.manager.copier.thread.pool.size", def: "10", field: count(1, 1024, func(c *Config) *int { return &c.CopyThreads }),
-			doc: "The hosted logs that are copied at once."},
+			doc: "The most segments that are copied at once. A small `memory.budget.bytes` lowers it."},
 		{key: "remote.log.manager.copy.max.bytes.per.second", def: never, dynamic: true, field: size(1, noMax, func(c *Config) *int64 { return &c.CopyBytesPerSecond }),
 			doc: "The quota for all copies to the store together."},
 		{key: "remote.log.manager.fetch.max.bytes.per.second", def: never, dynamic: true, field: size(1, noMax, func(c *Config) *int64 { return &c.FetchBytesPerSecond }),
