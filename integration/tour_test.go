@@ -1,0 +1,57 @@
+package integration
+
+import (
+	"context"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/tiercel/tiercel/internal/testenv"
+)
+
+// settle is the pause that a person makes between two blocks: until a sidecar
+// that is running answers, and has nothing left to copy.
+const settle = `until [ -z "$(jobs -r)" ] || tiercel status 2>/dev/null | grep -q 'up to date'; do sleep 0.1; done` + "\n"
+
+func TestTheTourInTheReadme(t *testing.T) {
+	t.Parallel()
+	readme, err := os.ReadFile(filepath.Join(testenv.ModuleDir(), "README.md"))
+	require.NoError(t, err)
+	script := "set -euo pipefail\n"
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(readme, -1) {
+		script += string(block[1]) + settle
+	}
+	// A free port stands in for the default one, which may be somebody's sidecar.
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	address := listener.Addr().String()
+	require.NoError(t, listener.Close())
+
+	s3, bin := testenv.MinIO(t), t.TempDir()
+	require.NoError(t, os.Symlink(testenv.Binary(t), filepath.Join(bin, "tiercel")))
+	require.NoError(t, os.Symlink(testenv.Tool(t, "grpcurl", "grpcurl"), filepath.Join(bin, "grpcurl")))
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	defer cancel()
+	shell := exec.CommandContext(ctx, "bash", "-c", strings.ReplaceAll(script, "127.0.0.1:7405", address))
+	shell.Dir, shell.WaitDelay, shell.SysProcAttr = t.TempDir(), time.Second, &syscall.SysProcAttr{Setpgid: true}
+	shell.Env = append(append(os.Environ(), s3.Env()...), "PATH="+bin+":"+os.Getenv("PATH"),
+		"TIERCEL_LISTEN="+address, "TIERCEL_SERVER="+address, "BUCKET="+s3.Bucket, "ENDPOINT="+s3.Endpoint)
+	output, err := shell.CombinedOutput()
+	if err != nil {
+		_ = syscall.Kill(-shell.Process.Pid, syscall.SIGKILL)
+	}
+	require.NoError(t, err, "%s", output)
+	for _, want := range []string{"shares the local disk", `"endOffset": "2"`, "\none\ntwo\nthree\n", "s3://" + s3.Bucket + "/tour", "20480\n"} {
+		assert.Contains(t, string(output), want)
+	}
+	assert.Equal(t, 1+2, strings.Count(string(output), "COPY_SEGMENT_FINISHED"), "%s", output)
+}
