@@ -33,14 +33,20 @@ func roomyDir(b *testing.B, needBytes int64) string {
 	return dir
 }
 
-// randomBatch returns a batch of a little under that many KiB, with a record for each.
-func randomBatch(kib int) []byte {
-	records, random := make([]batch.Record, kib), rand.NewChaCha8([32]byte{})
+// randomBatch returns a batch of exactly that size, with a record for each KiB.
+func randomBatch(size int) []byte {
+	records, random := make([]batch.Record, size>>10), rand.NewChaCha8([32]byte{})
 	for i := range records {
-		records[i] = batch.Record{Timestamp: 1700000000000, Value: make([]byte, 1014-64/kib)}
+		records[i] = batch.Record{Timestamp: 1700000000000, Value: make([]byte, 1000)}
 		_, _ = random.Read(records[i].Value)
 	}
-	return batch.Encode(nil, records)
+	for {
+		b := batch.Encode(nil, records)
+		if len(b) == size {
+			return b
+		}
+		records[0].Value = append(records[0].Value, make([]byte, max(size-len(b), 0))...)[:len(records[0].Value)+size-len(b)]
+	}
 }
 
 // pour makes buffered appends of at most that many bytes in all.
@@ -68,11 +74,13 @@ func seconds(work func()) float64 {
 	return time.Since(start).Seconds()
 }
 
+// BenchmarkAppendAgainstDD gives dd blocks of the batches' size. One size is
+// not whole pages, as real batches seldom are: that costs the kernel much more.
 func BenchmarkAppendAgainstDD(b *testing.B) {
-	const total = 2 * gib
-	for _, kib := range []int{16, 1024} {
-		b.Run(fmt.Sprint(kib, "KiB"), func(b *testing.B) {
-			dir, data := filepath.Join(roomyDir(b, total), "events-0"), randomBatch(kib)
+	const total = gib
+	for _, size := range []int{16 << 10, 16300, 1 << 20} {
+		b.Run(fmt.Sprint(size, "B"), func(b *testing.B) {
+			dir, data := filepath.Join(roomyDir(b, total), "events-0"), randomBatch(size)
 			var ours, ratios []float64
 			for b.Loop() {
 				l := open(b, dir, quiet(segmentsOf(gib)))
@@ -81,7 +89,7 @@ func BenchmarkAppendAgainstDD(b *testing.B) {
 					require.NoError(b, l.Close())
 				})
 				require.NoError(b, os.RemoveAll(dir))
-				dd := exec.Command("dd", "if=/dev/zero", "of="+dir, fmt.Sprint("bs=", kib<<10), fmt.Sprint("count=", total/(kib<<10)), "conv=fsync")
+				dd := exec.Command("dd", "if=/dev/zero", "of="+dir, fmt.Sprint("bs=", size), fmt.Sprint("count=", total/size), "conv=fsync")
 				ddSeconds := seconds(func() { require.NoError(b, dd.Run()) })
 				require.NoError(b, os.Remove(dir))
 				ours, ratios = append(ours, total/logSeconds/1e6), append(ratios, ddSeconds/logSeconds)
@@ -93,7 +101,7 @@ func BenchmarkAppendAgainstDD(b *testing.B) {
 }
 
 func BenchmarkGroupCommit(b *testing.B) {
-	l, data := open(b, partitionDir(b), quiet(Config{})), randomBatch(1)
+	l, data := open(b, partitionDir(b), quiet(Config{})), randomBatch(1024)
 	rate := func(writers int) float64 {
 		var appends atomic.Int64
 		var group sync.WaitGroup
@@ -122,7 +130,7 @@ func BenchmarkGroupCommit(b *testing.B) {
 // BenchmarkRollLatency compares the 256 MiB around the roll of an 8 GiB segment with all the rest.
 func BenchmarkRollLatency(b *testing.B) {
 	const segmentBytes, window = 8 * gib, 128 << 20
-	dir, data := filepath.Join(roomyDir(b, segmentBytes+gib), "events-0"), randomBatch(16)
+	dir, data := filepath.Join(roomyDir(b, segmentBytes+gib), "events-0"), randomBatch(16300)
 	var steady, rolling, ratios []float64
 	for b.Loop() {
 		l := open(b, dir, quiet(segmentsOf(segmentBytes)))
@@ -149,7 +157,7 @@ func BenchmarkRollLatency(b *testing.B) {
 
 func pourUntilKilled(args []string) error {
 	l, err := Open(args[0], quiet(segmentsOf(MaxSegmentBytes)))
-	for data := randomBatch(16); err == nil; {
+	for data := randomBatch(16300); err == nil; {
 		if err = pour(l, data, 1<<20); err == nil {
 			_, err = fmt.Println(l.size())
 		}
@@ -214,7 +222,7 @@ func BenchmarkSegmentSizes(b *testing.B) {
 			dir := filepath.Join(roomyDir(b, total), "events-0")
 			for b.Loop() {
 				l := open(b, dir, quiet(segmentsOf(size*gib)))
-				require.NoError(b, pour(l, randomBatch(16), total))
+				require.NoError(b, pour(l, randomBatch(16300), total))
 				require.NoError(b, l.maintaining(l.checkpoint))
 				stats := l.Stats()
 				for i := range int64(33) {
