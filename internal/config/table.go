@@ -115,7 +115,7 @@ var table = []section{
 			doc: "The most that one `Fetch` or `ReadSegment` returns. A fetch's first batch is returned even if it is larger."},
 		{key: "memory.budget.bytes", def: "134217728", field: size(16*mib, noMax, func(c *Config) *int64 { return &c.MemoryBudgetBytes }),
 			doc: "Shared by fetches, uploads and read-ahead. Work past it waits."},
-		{key: "cache.memory.bytes", def: "134217728", field: size(0, noMax, func(c *Config) *int64 { return &c.CacheMemoryBytes }),
+		{key: "cache.memory.bytes", def: "134217728", field: size(4<<20, noMax, func(c *Config) *int64 { return &c.CacheMemoryBytes }),
 			doc: "The cache of remote data in memory."},
 		{key: "cache.disk.bytes", def: "0", field: size(0, noMax, func(c *Config) *int64 { return &c.CacheDiskBytes }),
 			doc: "The cache of remote data on disk; 0 for none."},
