@@ -11,15 +11,18 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/tiercel/tiercel/internal/testenv"
 )
 
 // crowd starts readers, each with a connection of its own, who go round and round
-// p from evenly spread offsets. The result stops them, and returns their MiB/s.
-func (s *server) crowd(readers int64, p partition, maxBytes int64) (stop func() float64) {
+// p from evenly spread offsets. The result stops them.
+func (s *server) crowd(readers int64, p partition, maxBytes int64, proxy *testenv.Proxy) (stop func() figures) {
+	proxy.Reset()
 	ctx, cancel := context.WithCancel(s.b.Context())
 	var group errgroup.Group
 	var total atomic.Int64
-	began := time.Now()
+	watch := startStopwatch()
 	for i := range readers {
 		conn := s.dial(stockClient)
 		group.Go(func() error {
@@ -35,11 +38,12 @@ func (s *server) crowd(readers int64, p partition, maxBytes int64) (stop func() 
 			}
 		})
 	}
-	return func() float64 {
-		took := time.Since(began)
+	return func() figures {
+		took, busy, downloaded := time.Since(watch.began), watch.busy(), proxy.Total().BytesDown
 		cancel()
 		require.NoError(s.b, group.Wait())
-		return float64(total.Load()) / mib / took.Seconds()
+		read := float64(total.Load())
+		return figures{speed: read / mib / took.Seconds(), machineBusy: busy, peakRSS: peakMiB(s.pid), overRead: float64(downloaded) / max(read, 1)}
 	}
 }
 
@@ -94,18 +98,18 @@ func BenchmarkTailFetch(b *testing.B) {
 	tail := r.host(s, "tail", mib)
 	s.stop()
 	plain := r.serve(r.helper("plain", tail.logs[0]))
-	r.behindProxy()
+	proxy := r.behindProxy()
 	beside := func(name string, readers int64, settings ...string) side {
-		return side{name, func() (result figures) {
+		return side{name, func() figures {
 			s := r.sidecar(settings...)
 			defer s.stop()
-			watch, stop := startStopwatch(), s.crowd(readers, history, gib)
+			stop := s.crowd(readers, history, gib, proxy)
 			probe := r.helper("probe", scaled(6*time.Second).String(), strconv.FormatInt(tail.endOffset-1, 10), s.address, plain.address)
 			probe.Stderr = os.Stderr
 			output, err := probe.Output()
 			require.NoError(b, err)
+			result := stop()
 			require.NoError(b, json.Unmarshal(output, &result))
-			result[machineBusy], result["replay MiB/s"] = watch.busy(), stop()
 			return result
 		}}
 	}
@@ -124,17 +128,17 @@ func BenchmarkManyReaders(b *testing.B) {
 	history, s := r.tiered("history", 2, segmentBytes), r.sidecar()
 	hosted := r.host(s, "hosted", segmentBytes/2)
 	s.stop()
-	r.behindProxy()
-	reading := func(name string, p partition) side {
+	proxy := r.behindProxy()
+	reading := func(name string, readers int64, p partition) side {
 		return side{name, func() figures {
 			s := r.sidecar()
 			defer s.stop()
-			stop := s.crowd(readers, p, 0)
+			stop := s.crowd(readers, p, 0, proxy)
 			time.Sleep(duration)
-			return figures{speed: stop(), peakRSS: peakMiB(s.pid)}
+			return stop()
 		}}
 	}
-	compare(b, min(*rounds, 3), reading("remote", history), reading("local", hosted), side{"stalled", func() figures {
+	stalled := side{"500 stalled", func() figures {
 		s := r.sidecar()
 		defer s.stop()
 		for i := range int64(readers) {
@@ -145,5 +149,6 @@ func BenchmarkManyReaders(b *testing.B) {
 		}
 		time.Sleep(duration)
 		return figures{peakRSS: peakMiB(s.pid)}
-	}})
+	}}
+	compare(b, min(*rounds, 3), reading("50 remote", readers/10, history), reading("500 remote", readers, history), reading("500 local", readers, hosted), stalled)
 }

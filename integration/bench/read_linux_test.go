@@ -122,7 +122,7 @@ func BenchmarkSmallFetchReplay(b *testing.B) {
 			proxy.Reset()
 			result, gets := s.replay(stockClient, p, mib), proxy.Count("Get")
 			result["GETs/GiB"] = float64(gets.Requests) / (float64(p.size) / gib)
-			result["downloaded/read"] = float64(gets.BytesDown) / float64(p.size)
+			result[overRead] = float64(gets.BytesDown) / float64(p.size)
 			return result
 		}}
 	}

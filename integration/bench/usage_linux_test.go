@@ -16,6 +16,7 @@ const (
 	cpuPerGiB = "CPU s/GiB"
 	peakRSS   = "RSS MiB"
 	seconds   = "seconds"
+	overRead  = "downloaded/read"
 	// machineBusy counts every process, MinIO included.
 	machineBusy = "machine busy %"
 )
