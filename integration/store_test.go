@@ -71,8 +71,8 @@ func TestAKilledCopySendsOnlyThePartsInFlightAgain(t *testing.T) {
 		s.kill()
 
 		proxy.SetHook(nil)
-		proxy.Reset()
 		s = startSidecar(t, s3, dir, settings...)
+		proxy.Reset()
 		stream, err = s.CopySegment(t.Context(), &pb.CopySegmentRequest{LogPath: path})
 		for err == nil && progress.GetMetadata() == nil {
 			progress, err = stream.Recv()
