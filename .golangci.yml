@@ -24,7 +24,7 @@ linters:
         leaves:
           files: ["**/localog/batch/**", "**/internal/limit/**", "**/internal/fault/**", "**/internal/kafka/**", "!$test"]
           list-mode: lax
-          allow: [github.com/tiercel/tiercel/internal/fault]
+          allow: [github.com/tiercel/tiercel/internal/fault, github.com/tiercel/tiercel/proto]
           deny:
             - {pkg: github.com/tiercel/tiercel, desc: this package is a leaf}
         below-server:

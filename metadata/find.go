@@ -72,12 +72,11 @@ func (s *Store) Last(p Partition, epoch int32) (found Found, err error) {
 	err = s.view(func(tx *bolt.Tx) error {
 		prefix := epochKey(p, epoch)
 		cursor := tx.Bucket(epochsBucket).Cursor()
-		key, value := cursor.Seek(past(prefix))
-		if key == nil {
-			key, value = cursor.Last()
-		} else {
-			key, value = cursor.Prev()
+		back := cursor.Prev
+		if after, _ := cursor.Seek(past(prefix)); after == nil {
+			back = cursor.Last
 		}
+		key, value := back()
 		if !bytes.HasPrefix(key, prefix) {
 			return ErrNotFound
 		}

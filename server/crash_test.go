@@ -173,7 +173,8 @@ func TestSomeStepsFailOrCrash(t *testing.T) {
 	t.Parallel()
 	eachScript(t, func(t *testing.T, script func(*trial)) {
 		random := rand.New(rand.NewPCG(1, 2))
-		for at := int64(1); runTrial(t, script, at, mishaps[random.IntN(len(mishaps))]); at += 1 + random.Int64N(12) {
+		for at := int64(1); runTrial(t, script, at, mishaps[random.IntN(len(mishaps))]); {
+			at += 1 + random.Int64N(12)
 		}
 	})
 }

@@ -330,3 +330,22 @@ func TestADeletedLogIsGoneAndItsNameIsFree(t *testing.T) {
 	})
 	assert.Equal(t, [3]int64{0, 0, 100}, r.offsets(t, "t"))
 }
+
+func TestCuttingDamageOutKeepsEverythingElse(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.fill("t", 0, 1)
+	r.awaitOffsets("t", 0, 100, 100)
+	r.restart("remote.storage.enable=false")
+	r.fill("t", 1, 3)
+	r.stop()
+	dir := filepath.Join(r.dataDir, "logs/t-0")
+	require.NoError(t, os.Truncate(filepath.Join(dir, "00000000000000000100.log"), 2*hundredBytes/25))
+	require.NoError(t, os.Remove(filepath.Join(dir, "tiercel.checkpoint")))
+	r.start("remote.storage.enable=true")
+	r.awaitOffsets("t", 0, 300, 300)
+	f := r.fetchOne(t, "t", 0, 0)
+	require.NoError(t, f.err)
+	assert.Equal(t, slices.Concat(hundred(0).Bytes(), hundred(1).Bytes()[:2*hundredBytes/25], hundred(2).Bytes()), f.batches)
+	r.damaged = true
+}

@@ -139,7 +139,8 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 			close(opened)
 		})
 	}
-	for slots != nil && !f.noticeOpened(ctx) && !f.anyData() {
+	for waiting := slots != nil; waiting; {
+		waiting = !f.noticeOpened(ctx) && !f.anyData()
 	}
 }
 

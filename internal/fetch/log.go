@@ -31,9 +31,9 @@ type log struct {
 }
 
 func hostedLog(l *hosted.Log) log {
-	offsets, v := l.Local.Offsets(), l.View()
-	v.End = offsets.End
-	return log{v, l, max(offsets.LocalStart, v.Start)}
+	offsets, v := l.Offsets(), l.View()
+	v.Start, v.End = offsets.Start, offsets.End
+	return log{v, l, offsets.LocalStart}
 }
 
 // open looks in the bucket again before it says that offset is not in the log.

@@ -105,7 +105,7 @@ func searchBatch(cursor *cache.Cursor, position int64, h batch.Header, from, tim
 	}
 	for record, err := range batch.Records(data) {
 		if err != nil {
-			return max(h.BaseOffset, from), nil //nolint:nilerr // Its checksum holds; only its records cannot be opened here.
+			return max(h.BaseOffset, from), nil // Its checksum holds; only its records cannot be opened here.
 		}
 		if record.Offset >= from && record.Timestamp >= timestampMs {
 			return record.Offset, nil

@@ -30,7 +30,7 @@ func (ls *Logs) Adopt(ctx context.Context, p kafka.Partition) (localog.Offsets, 
 		return localog.Offsets{}, err
 	}
 	l.tiering.Kick()
-	return l.Local.Offsets(), nil
+	return l.Offsets(), nil
 }
 
 func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
@@ -45,7 +45,7 @@ func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
 		if l.agreed = false; !state.Live() && !state.HasDeleted(l.Partition.TopicID) {
 			return l, l.settleWrite(ctx, l.publish(ctx, true))
 		}
-		if err := l.agree(ctx); err != nil || l.stopped.Err() == nil && !l.claim.Load().Lost {
+		if err := l.agree(ctx); err != nil || !l.removed() && !l.claim.Load().Lost {
 			return l, err
 		}
 	}

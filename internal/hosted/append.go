@@ -3,6 +3,7 @@ package hosted
 import (
 	"context"
 	"errors"
+	"syscall"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/fault"
@@ -28,6 +29,22 @@ func (ls *Logs) Append(ctx context.Context, p kafka.Partition, batches []byte, o
 	}
 	if err != nil {
 		return localog.Appended{}, err
+	}
+	return l.append(batches, options)
+}
+
+// reserveBytes, or a 50th of a smaller disk, is kept from appends. Tiering needs
+// a little room, and must go on, since it is what frees the disk.
+const reserveBytes = 512 << 20
+
+func (l *Log) append(batches []byte, options localog.AppendOptions) (localog.Appended, error) {
+	var disk syscall.Statfs_t
+	if syscall.Statfs(l.Local.Dir(), &disk) == nil && disk.Blocks > 0 {
+		block := int64(disk.Bsize) //nolint:unconvert // Its type differs between systems.
+		free, reserve := int64(disk.Bavail)*block, min(reserveBytes, int64(disk.Blocks)*block/50)
+		if free-int64(len(batches)) < reserve {
+			return localog.Appended{}, fault.Exhausted.Errorf("the disk of %q is full: it has %d bytes free, and %d are kept for tiering", l.Local.Dir(), free, reserve)
+		}
 	}
 	return l.Local.Append(batches, options)
 }
@@ -80,10 +97,10 @@ func (ls *Logs) create(ctx context.Context, p kafka.Partition, batches []byte, o
 	if err != nil {
 		return nil, appended, err
 	}
-	if appended, err = l.Local.Append(batches, options); err != nil {
+	if appended, err = l.append(batches, options); err != nil {
 		return nil, appended, errors.Join(err, ls.remove(p.Name()))
 	}
-	if err = l.settleWrite(ctx, l.writeFirst(ctx, before)); err != nil && l.stopped.Err() == nil {
+	if err = l.settleWrite(ctx, l.writeFirst(ctx, before)); err != nil && !l.removed() {
 		// The state may be there, so the log stays, but without the failed append.
 		err = errors.Join(err, l.Local.Truncate(0))
 		if l.claim.Load().Lost {
@@ -102,7 +119,7 @@ func (l *Log) settleWrite(ctx context.Context, err error) error {
 	if err := l.agree(ctx); err != nil {
 		return err
 	}
-	if l.stopped.Err() != nil || l.claim.Load().Lost {
+	if l.removed() || l.claim.Load().Lost {
 		return fault.Precondition.Errorf("another sidecar has just become the owner of %s", l.Partition)
 	}
 	return nil

@@ -85,7 +85,7 @@ func (l *Log) checkOwnership(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := l.agree(ctx); err != nil || l.stopped.Err() != nil || l.claim.Load().Lost {
+	if err := l.agree(ctx); err != nil || l.removed() || l.claim.Load().Lost {
 		return err
 	}
 	l.checkedEnd = end
@@ -173,7 +173,7 @@ func (ls *Logs) importOverrides(topic string, overrides map[string]string) error
 // one, a restored one, or one from another store. If older records are not here,
 // it goes on only when told to give them up.
 func (l *Log) publish(ctx context.Context, giveUpMissing bool) error {
-	offsets := l.Local.Offsets()
+	offsets := l.Offsets()
 	if offsets.LocalStart > offsets.Start && !giveUpMissing {
 		return fault.Precondition.Errorf("the store has no state of %s, whose offsets %d to %d were tiered: check store.url, or give them up with `tiercel adopt`",
 			l.Partition, offsets.Start, offsets.LocalStart-1)
@@ -246,7 +246,7 @@ func (l *Log) change(ctx context.Context, edit func(*remote.LogState)) (err erro
 			return err
 		}
 		c := l.claim.Load()
-		if l.stopped.Err() != nil {
+		if l.removed() {
 			return localog.ErrClosed
 		} else if c.Lost {
 			return l.lost()

@@ -60,11 +60,29 @@ func (ls *Logs) newLog(local *localog.Log) *Log {
 }
 
 // View returns the part of the log that is in the remote tier, or was.
-func (l *Log) View() remote.View {
-	v := remote.HostedView(l.Partition, l.claim.Load().State)
-	v.Start = max(v.Start, l.Local.Offsets().Start)
-	return v
+func (l *Log) View() remote.View { return remote.HostedView(l.Partition, l.claim.Load().State) }
+
+// Offsets takes the start from the log's state: the local log forgets it when
+// its checkpoint is deleted to get past damage.
+func (l *Log) Offsets() localog.Offsets {
+	offsets := l.Local.Offsets()
+	if state := l.claim.Load().State; state != nil {
+		offsets.Start, offsets.LocalStart = state.StartOffset, max(offsets.LocalStart, state.StartOffset)
+	}
+	return offsets
 }
+
+// segments gives each sealed segment the offsets up to the next, also those of
+// records that were cut out of it, so that the remote tier has no hole there.
+func (l *Log) segments() []localog.SegmentInfo {
+	segments := l.Local.Segments()
+	for i := 1; i < len(segments); i++ {
+		segments[i-1].NextOffset = segments[i].BaseOffset
+	}
+	return segments
+}
+
+func (l *Log) removed() bool { return l.stopped.Err() != nil }
 
 // pass goes on to each step even if the one before failed, so that retention
 // can get a log past a segment that cannot be copied.
@@ -72,10 +90,10 @@ func (l *Log) pass(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(l.stopped, cancel)()
-	if l.stopped.Err() != nil || l.logs.Tier.Writable() != nil {
+	if l.removed() || l.logs.Tier.ReadOnly() {
 		return nil
 	}
-	if err := l.inTurn(ctx, l.checkOwnership); err != nil || l.stopped.Err() != nil || l.claim.Load().Lost {
+	if err := l.inTurn(ctx, l.checkOwnership); err != nil || l.removed() || l.claim.Load().Lost {
 		return err
 	}
 	if err := l.logs.Tier.Index(ctx, l.Partition); err != nil {
@@ -90,14 +108,14 @@ func (l *Log) inTurn(ctx context.Context, work func(context.Context) error) erro
 		return err
 	}
 	defer release()
-	if l.stopped.Err() != nil {
+	if l.removed() {
 		return localog.ErrClosed
 	}
 	return work(ctx)
 }
 
 func (l *Log) rollIfDue(context.Context) error {
-	if hosted, _ := l.logs.Hosted(l.Partition); hosted != l || l.Local.Err() != nil || l.logs.Tier.Writable() != nil {
+	if hosted, _ := l.logs.Hosted(l.Partition); hosted != l || l.Local.Err() != nil || l.logs.Tier.ReadOnly() {
 		return nil
 	}
 	_, err := l.Local.RollIfDue()
@@ -112,7 +130,7 @@ func (l *Log) applySettings() {
 
 // report logs a failure once, not at each retry.
 func (l *Log) report(err error) {
-	if l.stopped.Err() != nil {
+	if l.removed() {
 		return
 	}
 	old := l.failure.Swap(&err)
@@ -137,14 +155,14 @@ type Status struct {
 // Status makes no request to the store.
 func (l *Log) Status() Status {
 	c := l.claim.Load()
-	s := Status{Offsets: l.Local.Offsets(), Err: errors.Join(l.Local.Err(), c.damage)}
+	s := Status{Offsets: l.Offsets(), Err: errors.Join(l.Local.Err(), c.damage)}
 	if failure := l.failure.Load(); s.Err == nil && c.Lost {
 		s.Err = l.lost()
 	} else if s.Err == nil && failure != nil {
 		s.Err = *failure
 	}
 	tiered := l.logs.Settings.Topic(l.Partition.Topic).RemoteStorageEnable
-	for _, segment := range l.Local.Segments() {
+	for _, segment := range l.segments() {
 		s.LocalBytes += segment.Size
 		if tiered && segment.Sealed && segment.Size > 0 && (c.State == nil || segment.NextOffset > c.State.HighestTieredOffset+1) {
 			s.LagSegments++

@@ -24,7 +24,7 @@ type extent struct {
 // extents yields each of the log's segments once, oldest first.
 func (l *Log) extents() iter.Seq2[extent, error] {
 	return func(yield func(extent, error) bool) {
-		v, local := l.View(), l.Local.Segments()
+		v, local := l.View(), l.segments()
 		var last kafka.SegmentID
 		for offset := v.Start; offset < local[0].BaseOffset; {
 			place, ok, err := l.logs.Tier.Seek(v, offset)
@@ -104,7 +104,7 @@ func (l *Log) excessBytes(limit int64) (int64, error) {
 		return 0, err
 	}
 	atMost, tieredEnd := recorded.Bytes, l.View().End
-	for _, s := range l.Local.Segments() {
+	for _, s := range l.segments() {
 		if s.NextOffset > tieredEnd {
 			atMost += s.Size
 		}
@@ -133,7 +133,7 @@ func (l *Log) advanceStart(ctx context.Context, offset int64) error {
 // release removes the local copies that local retention drops, each only after
 // the bucket has shown that it has the segment.
 func (l *Log) release(ctx context.Context) error {
-	limits, segments := l.logs.Settings.Topic(l.Partition.Topic), l.Local.Segments()
+	limits, segments := l.logs.Settings.Topic(l.Partition.Topic), l.segments()
 	var size int64
 	for _, s := range segments {
 		size += s.Size
@@ -181,7 +181,7 @@ func (ls *Logs) DeleteRecords(ctx context.Context, p kafka.Partition, before int
 	if err != nil {
 		return 0, err
 	}
-	if offsets := l.Local.Offsets(); before < 0 || before > offsets.End {
+	if offsets := l.Offsets(); before < 0 || before > offsets.End {
 		return 0, fault.OutOfRange.Errorf("before_offset %d is outside the range of %s, which is %d to %d", before, p, offsets.Start, offsets.End)
 	}
 	defer l.tiering.Kick()

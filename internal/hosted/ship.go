@@ -16,14 +16,14 @@ import (
 
 // ship copies the sealed segments that are not yet tiered, oldest first.
 func (l *Log) ship(ctx context.Context) error {
-	for _, segment := range l.Local.Segments() {
+	for _, segment := range l.segments() {
 		if !segment.Synced || !l.logs.Settings.Topic(l.Partition.Topic).RemoteStorageEnable {
 			break
 		}
 		if segment.Size == 0 || segment.NextOffset <= l.View().End {
 			continue
 		}
-		if err := l.copy(ctx, segment); err != nil && segment.NextOffset > l.Local.Offsets().Start {
+		if err := l.copy(ctx, segment); err != nil && segment.NextOffset > l.View().Start {
 			return err
 		}
 		err := l.changeInTurn(ctx, func(s *remote.LogState) { s.HighestTieredOffset = max(s.HighestTieredOffset, segment.NextOffset-1) })

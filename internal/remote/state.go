@@ -124,7 +124,7 @@ func (t *Tier) WriteState(ctx context.Context, name kafka.Partition, state *LogS
 	}
 	for _, old := range numbers[:max(len(numbers)-keptStates, 0)] {
 		if err := t.bucket.Delete(ctx, store.DeleteRequest{Key: stateKey(name, old)}); err != nil {
-			break // The next write prunes it.
+			t.options.Log.Debug("an old state is left for the next write to prune", "error", err)
 		}
 	}
 	return nil

@@ -131,6 +131,9 @@ func (t *Tier) Ready(ctx context.Context) error {
 	return err
 }
 
+// ReadOnly reports whether store.read.only is set.
+func (t *Tier) ReadOnly() bool { return t.options.ReadOnly }
+
 // Writable fails if the store is read-only.
 func (t *Tier) Writable() error {
 	if t.options.ReadOnly {

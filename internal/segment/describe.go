@@ -128,7 +128,7 @@ func (m *Manifest) describeOffsets(src *Source, seen *scan) error {
 	}
 	m.Compacted = seen.compacted || m.StartOffset < seen.firstOffset && !seen.legacy
 	snapshot := findIndex(src.Indexes, pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT) != nil
-	if m.EndOffset < seen.lastOffset || m.EndOffset > seen.lastOffset && !m.Compacted && !snapshot {
+	if m.EndOffset < seen.lastOffset || m.EndOffset > seen.lastOffset && !m.Compacted && !snapshot && !src.Hosted {
 		return fault.Invalid.Errorf("end_offset is %d, but %s ends at offset %d", m.EndOffset, src.Name, seen.lastOffset)
 	}
 	if m.LeaderEpochs = kafka.HistoryOf(given.SegmentLeaderEpochs); len(m.LeaderEpochs) == 0 {

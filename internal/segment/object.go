@@ -128,7 +128,7 @@ func (w *objectWriter) add(chunk []byte, crc uint32) (block Block, err error) {
 		if block = (Block{Position: w.size, Size: int64(len(chunk)), CRC32C: crc}); !w.codec.plain() {
 			stored, block = w.codec.encode(w.name, w.size, chunk, w.scratch)
 		}
-		p.CRC32C = crc32.Update(p.CRC32C, castagnoli, stored)
+		p.CRC32C = joinChecksums(p.CRC32C, block.CRC32C, block.Size)
 		if p.spool != nil {
 			if _, err := p.spool.Write(stored); err != nil {
 				return block, fmt.Errorf("spooling a part: %w", err)

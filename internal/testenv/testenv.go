@@ -23,6 +23,12 @@ func Missing(t testing.TB, what string) {
 	if os.Getenv("CI") == "true" {
 		t.Fatalf("CI must run every test, and this one needs %s", what)
 	}
+	Skip(t, what)
+}
+
+// Skip is Missing for what CI cannot install, such as a privilege: it never fails.
+func Skip(t testing.TB, what string) {
+	t.Helper()
 	line := fmt.Sprintf("SKIPPED %s: needs %s\n", t.Name(), what)
 	fmt.Fprint(os.Stderr, line)
 	if name := os.Getenv("TIERCEL_TEST_SKIPS"); name != "" {
