@@ -45,6 +45,23 @@ test-compose: ## Run the suite against the MinIO of integration/docker-compose.y
 soak: ## Kill a busy sidecar 200 times, behind a faulty store
 	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak' ./integration/soak
 
+.PHONY: bench bench-sidecar bench-localog bench-kafka
+
+BENCH := go test -run '^$$' -timeout 90m
+
+bench: ## Measure everything beside its peers (an hour, 50 GiB of free disk)
+	@$(MAKE) --no-print-directory -j1 bench-sidecar bench-localog bench-kafka
+
+bench-sidecar: ## Measure copies and fetches; takes ROWS, SCALE and ROUNDS
+	$(BENCH) -benchtime 1x -bench '$(or $(ROWS),.)' ./integration/bench -scale $(or $(SCALE),1) -rounds $(or $(ROUNDS),5)
+
+bench-localog: ## Measure the local log
+	$(BENCH) -benchtime 5x -bench 'DD|GroupCommit|RollLatency' ./localog
+	$(BENCH) -benchtime 1x -bench 'AfterKill|SegmentSizes' ./localog
+
+bench-kafka: ## Measure against Kafka's own log, and through a broker
+	$(BENCH) -benchtime 1x -bench Kafka ./integration/kafka
+
 plugin: ## Build plugin/target/tiercel-kafka.jar
 	mvn -B -q -f plugin package
 

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"testing"
@@ -10,7 +11,7 @@ import (
 func (r *rig) copyBy(name string, p partition, atOnce int, prepare func(*testing.B)) side {
 	return side{name, func() figures {
 		prepare(r.b)
-		s := r.sidecar()
+		s := r.sidecar(fmt.Sprint("remote.log.manager.copier.thread.pool.size=", atOnce))
 		defer r.empty(p.size)
 		defer s.stop()
 		return s.measure(p.size, func() { s.copy(p, atOnce) })

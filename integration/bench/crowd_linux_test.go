@@ -43,7 +43,11 @@ func (s *server) crowd(readers int64, p partition, maxBytes int64, proxy *testen
 		cancel()
 		require.NoError(s.b, group.Wait())
 		read := float64(total.Load())
-		return figures{speed: read / mib / took.Seconds(), machineBusy: busy, peakRSS: peakMiB(s.pid), overRead: float64(downloaded) / max(read, 1)}
+		result := figures{speed: read / mib / took.Seconds(), machineBusy: busy, peakRSS: peakMiB(s.pid)}
+		if read > 0 {
+			result[overRead] = float64(downloaded) / read
+		}
+		return result
 	}
 }
 
@@ -123,9 +127,9 @@ func BenchmarkTailFetch(b *testing.B) {
 // history, a hosted log, and remote history without ever taking the reply.
 func BenchmarkManyReaders(b *testing.B) {
 	const readers = 500
-	segmentBytes, duration := scaled[int64](gib), scaled(10*time.Second)
-	r := newRig(b, 5*segmentBytes)
-	history, s := r.tiered("history", 2, segmentBytes), r.sidecar()
+	segmentBytes, duration := scaled[int64](gib), scaled(15*time.Second)
+	r := newRig(b, 8*segmentBytes)
+	history, s := r.tiered("history", 4, segmentBytes), r.sidecar()
 	hosted := r.host(s, "hosted", segmentBytes/2)
 	s.stop()
 	proxy := r.behindProxy()
