@@ -51,6 +51,22 @@ func (l trackingListener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
+// closingListener closes its connections once deadline ends. gRPC's Stop would
+// wait two minutes for one that has not finished its handshake.
+type closingListener struct {
+	net.Listener
+	deadline context.Context
+}
+
+func (l closingListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if c, ok := conn.(*connection); ok {
+		forget := context.AfterFunc(l.deadline, func() { _ = c.Close() })
+		context.AfterFunc(c.open, func() { forget() })
+	}
+	return conn, err
+}
+
 type connection struct {
 	net.Conn
 	open       context.Context

@@ -104,7 +104,9 @@ func Run(ctx context.Context, options Options) (err error) {
 
 	setReady(healthpb.HealthCheckResponse_SERVING)
 	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(listener) }()
+	deadline, expire := context.WithCancel(context.Background())
+	defer expire()
+	go func() { failed <- server.Serve(closingListener{listener, deadline}) }()
 	log.Info("serving", "address", listener.Addr().String(), "version", version.String())
 	if options.OnReady != nil {
 		options.OnReady(listener.Addr())
@@ -112,7 +114,7 @@ func Run(ctx context.Context, options Options) (err error) {
 	err = s.tick(ctx, failed)
 	log.Info("shutting down")
 	setReady(healthpb.HealthCheckResponse_NOT_SERVING)
-	defer time.AfterFunc(settings.ShutdownTimeout, server.Stop).Stop()
+	defer time.AfterFunc(settings.ShutdownTimeout, func() { expire(); server.Stop() }).Stop()
 	server.GracefulStop()
 	return err
 }

@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 
@@ -118,8 +119,14 @@ func TestShutdownLeavesACopyResumable(t *testing.T) {
 			})
 			s.stop()
 
-			proxy.SetHook(nil)
-			proxy.Reset()
+			sent := make(chan string, 100)
+			proxy.SetHook(func(r testenv.Request) testenv.Fault {
+				// The start-up check uploads a part too.
+				if r.Operation == "UploadPart" && strings.HasSuffix(r.Key, "/segment.log") {
+					sent <- r.HTTP.URL.Query().Get("partNumber")
+				}
+				return testenv.Fault{}
+			})
 			resumed := start(t, store, dataDir, settings...)
 			if owner != "hosted" {
 				require.Equal(t, codes.Unavailable, status.Code(<-interrupted))
@@ -127,8 +134,8 @@ func TestShutdownLeavesACopyResumable(t *testing.T) {
 				require.NoError(t, err)
 			}
 			id := resumed.awaitSegment("events", 0).RemoteLogSegmentId
-			require.EqualValues(t, 2, proxy.Count("UploadPart").Requests)
-			require.EqualValues(t, len(log)-10<<20, proxy.Count("UploadPart").BytesUp)
+			require.Len(t, sent, 2)
+			require.Equal(t, []string{"3", "4"}, []string{<-sent, <-sent})
 			stored, err := resumed.read(id)
 			require.NoError(t, err)
 			require.True(t, bytes.Equal(log, stored), "the stored segment differs")
