@@ -85,6 +85,7 @@ lint: ## Run the linters, and check that generated files are current
 	go vet ./...
 	golangci-lint run
 	buf lint
+	scripts/api.sh check
 	git ls-files -z '.ci/*' '*.sh' | xargs -0 shellcheck
 	$(MAKE) --no-print-directory generate
 	git diff --exit-code -- proto server/api.binpb

@@ -8,7 +8,7 @@ baseline=integration/release/testdata/api
 apidiff=$(go tool -modfile=tools/go.mod -n apidiff)
 module=$(go list -m)
 
-# Those that another module can import.
+# Those that are meant for other modules.
 public_packages() {
 	go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -Ev '/internal(/|$)'
 }
