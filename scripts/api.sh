@@ -10,7 +10,7 @@ module=$(go list -m)
 
 # Those that are meant for other modules.
 public_packages() {
-	go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -Ev '/internal(/|$)'
+	go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -Ev '/(internal|integration)(/|$)'
 }
 
 case ${1:-} in

@@ -54,10 +54,10 @@ func dashboardQueries(t *testing.T) (queries []string) {
 	return queries
 }
 
-func checkManual(t *testing.T, real scrape) {
+func checkManual(t *testing.T, served scrape) {
 	manual := checkedIn(t, "docs/monitoring.md")
-	require.ElementsMatch(t, captures(`(?m)^# TYPE (tiercel_\w+)`, real.text), captures("(?m)^\\| `(tiercel_\\w+)", manual))
-	for name, labels := range real.labels() {
+	require.ElementsMatch(t, captures(`(?m)^# TYPE (tiercel_\w+)`, served.text), captures("(?m)^\\| `(tiercel_\\w+)", manual))
+	for name, labels := range served.labels() {
 		delete(labels, "le")
 		name = regexp.MustCompile(`_(bucket|sum|count)$`).ReplaceAllString(name, "")
 		for _, documented := range captures("(?m)^\\| `"+name+"(|\\{.*?\\})`", manual) {
@@ -69,9 +69,9 @@ func checkManual(t *testing.T, real scrape) {
 	}
 }
 
-func checkQueries(t *testing.T, real scrape) {
+func checkQueries(t *testing.T, served scrape) {
 	const metric = `\b((?:tiercel|process)_\w+)`
-	labels := real.labels()
+	labels := served.labels()
 	for _, path := range []string{"docs/monitoring.md", "deploy/grafana/tiercel.json", "deploy/prometheus/alerts.yml"} {
 		for _, name := range captures(metric, checkedIn(t, path)) {
 			assert.True(t, labels[name] != nil || strings.HasSuffix(path, ".md") && labels[name+"_bucket"] != nil, "%s names %s", path, name)
