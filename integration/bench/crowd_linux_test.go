@@ -30,7 +30,7 @@ func (s *server) crowd(readers int64, p partition, maxBytes int64, proxy *testen
 			for offset := p.endOffset / readers * i; ; {
 				size, next, err := fetch(ctx, conn, p.topic, offset, maxBytes)
 				if total.Add(size); ctx.Err() != nil {
-					return nil //nolint:nilerr // Being stopped is how a reader ends.
+					return nil
 				} else if err != nil {
 					return err
 				}

@@ -69,6 +69,7 @@ func BenchmarkLocalFetch(b *testing.B) {
 		t.ratio(speed, sides[i].name, sides[i+1].name)
 		t.ratio(cpuPerGiB, sides[i].name, sides[i+1].name)
 	}
+	t.ratio(speed, sides[2].name, sides[1].name)
 }
 
 // BenchmarkColdFetch counts the requests for one fetch of 1 MiB from a sidecar
