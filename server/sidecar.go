@@ -164,10 +164,13 @@ func (s *sidecar) openTier(faults faults) error {
 	}
 	setQuotas()
 	s.settings.OnChange(setQuotas)
+	// A copy of the disk has the same sidecar id, but is on another host or path.
+	host, _ := os.Hostname()
+	uploaderID := kafka.HashID(fmt.Appendf(nil, "%q %q %q", s.id, host, c.DataDir))
 	s.tier, err = remote.New(remote.Options{
 		Uploader: segment.Uploader{
 			Bucket: objects, Compression: c.Store.Compression, Keyring: keys, PartBytes: c.Store.PartBytes,
-			Concurrency: c.Store.UploadConcurrency, SpoolDir: s.spoolDir, Quota: copyQuota,
+			Concurrency: c.Store.UploadConcurrency, SpoolDir: s.spoolDir, Quota: copyQuota, ID: uploaderID,
 		},
 		Cache: cache.Options{
 			Budget: s.budget, Quota: fetchQuota, MemoryBytes: c.CacheMemoryBytes, DiskBytes: c.CacheDiskBytes,

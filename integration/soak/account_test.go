@@ -82,7 +82,7 @@ func (s *soak) await(l *life, what string, check func() string) {
 			return
 		}
 		if s.t.Failed() || time.Now().After(deadline) || !pause(l, 100*time.Millisecond) {
-			s.t.Fatalf("%s: %s", what, complaint)
+			s.t.Fatalf("%s: %s; gc sees %+v", what, complaint, s.gc())
 		}
 	}
 }

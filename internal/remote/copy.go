@@ -172,7 +172,7 @@ func (t *Tier) abandon(ctx context.Context, id kafka.SegmentID, hosted bool, cau
 		// What is in the way is for the caller to delete.
 		err = segment.DropUploads(ctx, t.bucket, id)
 	case kind == fault.Exists, kind == fault.Invalid, kind == fault.DataLoss, kind == fault.Precondition:
-		_, err = segment.Collect(ctx, t.bucket, id)
+		_, err = t.options.Uploader.Collect(ctx, id)
 	default:
 		return
 	}

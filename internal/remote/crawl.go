@@ -157,7 +157,7 @@ func (t *Tier) finishOthersDelete(ctx context.Context, id kafka.SegmentID) error
 	if t.options.ReadOnly {
 		return t.forget(id)
 	}
-	removed, err := segment.Collect(ctx, t.bucket, id)
+	removed, err := t.options.Uploader.Collect(ctx, id)
 	if err != nil {
 		t.options.Log.Warn("an interrupted delete could not be finished", "segment", id.String(), "error", err)
 	} else if !removed {

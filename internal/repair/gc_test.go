@@ -232,6 +232,23 @@ func TestGCKeepsACollectorsMarkerAsLongAsCopiesHeedIt(t *testing.T) {
 	require.Equal(t, objectsOf(id), r.keys())
 }
 
+func TestAKilledSidecarsMarkerHoldsOffOnlyOthers(t *testing.T) {
+	t.Parallel()
+	for _, log := range [][]byte{batches(0, 0, 2), twoParts()} {
+		r := newRig(t)
+		src, id := sourceOf(events, log)
+		killed := segment.Uploader{Bucket: killedAfter(r.writable, 1), ID: kafka.NewID()}
+		_, err := killed.Collect(t.Context(), id)
+		require.Error(t, err)
+		r.uploader.ID, r.uploader.ChunkBytes = kafka.NewID(), 0
+		require.ErrorContains(t, r.copy(t.Context(), r.writable, src), "examined by gc")
+		r.uploader.ID = killed.ID
+		require.ErrorIs(t, r.copy(t.Context(), r.writable, src), segment.ErrAgain)
+		require.NoError(t, r.copy(t.Context(), r.writable, src))
+		require.Equal(t, objectsOf(id), r.keys())
+	}
+}
+
 // oldUploads makes uploads seem begun long ago, whatever their parts' times.
 type oldUploads struct{ store.Bucket }
 

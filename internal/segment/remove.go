@@ -1,6 +1,7 @@
 package segment
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -47,10 +48,17 @@ func Delete(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error 
 // Collect removes what a failed copy or an interrupted delete has left. It
 // leaves a published segment alone, unless its delete has begun.
 func Collect(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) (removed bool, err error) {
+	return Uploader{Bucket: bucket}.Collect(ctx, id)
+}
+
+// Collect is the function Collect with the uploader's own marker, which does not
+// hold off that uploader's later copies if the work is cut short.
+func (up Uploader) Collect(ctx context.Context, id kafka.SegmentID) (removed bool, err error) {
+	bucket := up.Bucket
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
 	// A copy that publishes after the look below sees this marker, and fails.
-	marker := collectingPrefix + kafka.NewID().String()
+	marker := collectingPrefix + cmp.Or(up.ID, kafka.NewID()).String()
 	if err := mark(ctx, bucket, id, marker); err != nil {
 		return false, err
 	}

@@ -25,6 +25,8 @@ type Uploader struct {
 	Concurrency int
 	SpoolDir    string
 	Quota       *limit.Quota
+	// ID, if set, stays the same across restarts, and no two processes have it at once.
+	ID kafka.ID
 	// ChunkBytes and PageChunks are left at zero, except to test with little data.
 	ChunkBytes, PageChunks int64
 }
@@ -96,7 +98,7 @@ func (u *upload) run(ctx context.Context) (*Manifest, error) {
 			return nil, err
 		}
 		if u.found.blocksCopy() {
-			return nil, u.blocked()
+			return nil, u.blocked(ctx, u.found)
 		}
 		if u.found.Published() {
 			return u.adopt(ctx)
@@ -164,7 +166,14 @@ func (u *upload) startAgain(ctx context.Context, cause error) error {
 	return fault.Unavailable.Errorf("segment %s: %w: %w", u.id, cause, ErrAgain)
 }
 
-func (u *upload) blocked() error {
+func (u *upload) blocked(ctx context.Context, found Objects) error {
+	// Our own marker is that of work which has ended, since work on a segment takes turns.
+	if own := collectingPrefix + u.ID.String(); found.has(own) {
+		if err := remove(ctx, u.Bucket, u.id, own); err != nil {
+			return err
+		}
+		return fault.Unavailable.Errorf("a clean-up of segment %s was cut short: %w", u.id, ErrAgain)
+	}
 	return fault.Unavailable.Errorf("segment %s is being deleted, or examined by gc", u.id)
 }
 
@@ -350,7 +359,7 @@ func (u *upload) confirm(ctx context.Context, m *Manifest) error {
 		return store.ErrNotFound
 	}
 	if found.blocksCopy() {
-		return u.blocked()
+		return u.blocked(ctx, found)
 	}
 	if !found.Published() {
 		return store.ErrNotFound
