@@ -45,7 +45,7 @@ restore is interrupted, run it again: it checks what it has, and goes on.`,
 	cmd.Flags().StringVar(&options.To, "to", "", "the `directory` that gets the partition's directory (required)")
 	must(cmd.MarkFlagRequired("to"))
 	must(cmd.MarkFlagDirname("to"))
-	addFlag(cmd, &options.AsTopicID, "as-topic-id", "id", "", kafka.ParseID, "the id of a topic that was created anew, for partition.metadata")
+	addFlag(cmd, &options.AsTopicID, "as-topic-id", "id", "", kafka.ParseID, "the id of a topic that was created anew; leader epochs then start again from 0")
 	addFlag(cmd, &options.FromOffset, "from-offset", "int", "", parseOptionalCount[int64], "the first offset to restore")
 	addFlag(cmd, &options.ToOffset, "to-offset", "int", "", parseOptionalCount[int64], "the last offset to restore")
 	addJSONFlag(cmd, &asJSON)

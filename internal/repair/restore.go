@@ -20,7 +20,8 @@ type RestoreOptions struct {
 	Partition kafka.Partition
 	// To is the directory that gets the partition's directory.
 	To string
-	// AsTopicID, unless it is zero, goes into partition.metadata.
+	// AsTopicID, unless it is zero, goes into partition.metadata. If it is another
+	// topic's, every batch gets the leader epoch 0.
 	AsTopicID kafka.ID
 	// FromOffset and ToOffset are the first and the last offset wanted.
 	FromOffset, ToOffset *int64
@@ -80,6 +81,17 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 		return Restored{}, err
 	}
 	result.Dir, result.TopicID = work.target, cmp.Or(options.AsTopicID, l.Partition.TopicID)
+	if result.TopicID != l.Partition.TopicID {
+		l.History = kafka.History{{}}
+		for _, f := range files {
+			if err == nil && f.maxEpoch > 0 {
+				err = resetEpochs(ctx, work.path(f.names[0]))
+			}
+		}
+	}
+	if err != nil {
+		return Restored{}, err
+	}
 	small := map[string][]byte{
 		"partition.metadata":      fmt.Appendf(nil, "version: 0\ntopic_id: %s", result.TopicID),
 		"leader-epoch-checkpoint": epochsOf(l.History, span{result.LogStartOffset, result.LogEndOffset}).Checkpoint(),

@@ -31,6 +31,7 @@ type logFile struct {
 	start, end   int64
 	keptBytes    int64
 	maxTimestamp int64
+	maxEpoch     int32
 	// ended has the producers with a marker in it, and open the first offsets of
 	// the transactions that it leaves without one.
 	ended map[int64]bool
@@ -142,7 +143,7 @@ func readRange(ctx context.Context, stored *segment.Reader, start, end int64, ea
 }
 
 func (f *logFile) onBatch(_ int64, h batch.Header) error {
-	f.next, f.maxTimestamp = h.LastOffset()+1, max(f.maxTimestamp, h.MaxTimestamp)
+	f.next, f.maxTimestamp, f.maxEpoch = h.LastOffset()+1, max(f.maxTimestamp, h.MaxTimestamp), max(f.maxEpoch, h.LeaderEpoch)
 	if !h.IsTransactional() {
 		return nil
 	}

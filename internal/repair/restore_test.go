@@ -149,9 +149,15 @@ func TestRestoreTakesEachOffsetOnceFromTheSurvivingEpochs(t *testing.T) {
 	r.put(slices.Concat(batches(0, 30, 40), batches(2, 40, 80)))
 	r.put(slices.Concat(batches(2, 70, 100), batches(5, 100, 120)))
 	all := slices.Concat(batches(0, 0, 40), batches(2, 40, 100), batches(5, 100, 120))
-	anew := kafka.NewID()
-	_, files := r.restore(RestoreOptions{AsTopicID: anew}, all)
+	_, files := r.restore(RestoreOptions{AsTopicID: events.TopicID}, all)
 	require.Equal(t, "0\n3\n0 0\n2 40\n5 100\n", files["leader-epoch-checkpoint"])
+
+	anew, inEpochZero := kafka.NewID(), bytes.Clone(all)
+	for b := range slices.Chunk(inEpochZero, len(all)/60) {
+		clear(b[12:16])
+	}
+	_, files = r.restore(RestoreOptions{AsTopicID: anew}, inEpochZero)
+	require.Equal(t, "0\n1\n0 0\n", files["leader-epoch-checkpoint"])
 	require.Equal(t, "version: 0\ntopic_id: "+anew.String(), files["partition.metadata"])
 
 	_, files = r.restore(RestoreOptions{FromOffset: new(int64(45)), ToOffset: new(int64(99))}, batches(2, 44, 100))
