@@ -2,6 +2,7 @@ package localog
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -18,6 +19,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/tiercel/tiercel/internal/testenv"
 	"github.com/tiercel/tiercel/localog/internal/crashfs"
 )
 
@@ -182,7 +184,7 @@ func smallFilesystem(t *testing.T, kind string) string {
 	}
 	for _, command := range commands {
 		if out, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
-			t.Skipf("SKIPPED: this test mounts a small %s, which needs root: %v: %v: %s", kind, command, err, out)
+			testenv.Skip(t, fmt.Sprintf("the right to mount a small %s: %v: %v: %q", kind, command, err, out))
 		}
 	}
 	t.Cleanup(func() { assert.NoError(t, exec.Command("umount", dir).Run()) })
