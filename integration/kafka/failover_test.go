@@ -7,10 +7,11 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
-	"maps"
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
+	"strconv"
 	"testing"
 	"time"
 
@@ -49,7 +50,9 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	require.NoError(t, os.RemoveAll(far.dir))
 	c.awaitReplicas("orders", survivor.id, 1)
 	c.requireHistory("orders", h)
-	c.produceMixed("orders", h)
+	h.addAborted(c.produce("orders", 1200, 1000, "transaction=doomed"))
+	c.do("abort", "doomed")
+	h.add(c.produce("orders", 2500, 1000, "codec=lz4"))
 	tiered := c.awaitTiered(survivor, "orders")
 
 	t.Log("the wiped replica catches up, and leads again")
@@ -57,9 +60,13 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	c.start()
 	c.awaitReplicas("orders", survivor.id, 2)
 	victim.awaitLog("Updated the epoch cache from remote tier")
-	c.do("elect", "orders")
-	c.awaitReplicas("orders", victim.id, 2)
+	c.lead("orders", victim, survivor)
 	require.Equal(t, tiered, c.offsets("orders"))
+	// These take the leader epoch past any that a new cluster starts with.
+	for range 3 {
+		c.lead("orders", survivor, victim)
+		c.lead("orders", victim, survivor)
+	}
 	h.add(c.produce("orders", 1500, 1000))
 	c.tierAll("orders")
 	c.requireHistory("orders", h)
@@ -75,31 +82,55 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	reader.start()
 	reader.requireConsume("orders", h)
 	output(t, store.tiercel([]string{"verify", "--deep"}))
-	for _, r := range all {
-		t.Run("restored to "+string(r), func(t *testing.T) { requireRestores(t, r, store, h) })
-	}
+	t.Run("restored", func(t *testing.T) { requireRestores(t, store, h, all) })
 }
 
 // requireRestores follows the drill in docs/kafka.md.
-func requireRestores(t *testing.T, r release, store *bucket, restored history) {
-	c := newCluster(t, r)
-	b := c.brokers[0]
-	s := beside(b, store, "store.url=s3://"+store.Bucket+"/rebuilt-"+string(r))
-	s.start()
+func requireRestores(t *testing.T, store *bucket, h history, all []release) {
+	c := newCluster(t, all[len(all)-1], all[0])
+	added, restored := c.brokers[0], c.brokers[1]
+	for _, b := range c.brokers {
+		beside(b, store, "store.url=s3://"+store.Bucket+"/rebuilt").start()
+		b.set("producer.id.expiration.check.interval.ms=300")
+	}
 	c.start()
-	topicID := c.create("orders")
-	b.stop()
-	require.NoError(t, os.RemoveAll(b.partitionDir("orders")))
-	output(t, store.tiercel([]string{"restore", "--topic", "orders", "--partition", "0", "--to", b.dir, "--as-topic-id=" + topicID}))
+	topicID := c.do("create", "orders", strconv.Itoa(restored.id))[0]
+	c.offsets("orders")
+	restored.stop()
+	require.NoError(t, os.RemoveAll(restored.partitionDir("orders")))
+	output(t, store.tiercel([]string{"restore", "--topic", "orders", "--partition", "0", "--to", restored.dir, "--as-topic-id=" + topicID}))
 	c.start()
-	c.requireHistory("orders", restored)
+	c.requireHistory("orders", h)
 
-	h := maps.Clone(restored)
+	t.Log("the restored topic replicates, takes new records, and is tiered again")
+	c.lead("orders", restored, added)
+	// The new cluster hands out the old one's producer ids again.
+	c.do("alter-brokers", "producer.id.expiration.ms=1000")
+	for _, b := range c.brokers {
+		await(t, b.name+" to forget the old producers", func() error {
+			left, err := c.try("producers", "orders", strconv.Itoa(b.id))
+			return unless(err == nil && len(left) == 0, fmt.Sprint(left, err))
+		})
+	}
+	c.do("alter-brokers", "producer.id.expiration.ms=86400000")
+	h.add(c.produce("orders", 10, 100))
+	c.lead("orders", added, restored)
 	h.add(c.produce("orders", 10, 100))
 	c.do("alter", "orders", "remote.storage.enable=true")
 	c.tierAll("orders")
 	c.requireHistory("orders", h)
 	c.requireSeeks("orders", h[uncommitted])
+}
+
+// lead waits until both brokers are in sync under that leader.
+func (c *cluster) lead(topic string, leader, follower *broker) {
+	c.t.Helper()
+	c.do("reassign", topic, fmt.Sprint(leader.id, ",", follower.id))
+	await(c.t, leader.name+" to lead, with "+follower.name+" in sync", func() error {
+		_, refused := c.try("elect", topic)
+		lines, err := c.try("replicas", topic)
+		return unless(err == nil && lines[0] == fmt.Sprint(leader.id, 2), fmt.Sprint(lines, refused, err))
+	})
 }
 
 // selfSigned writes a certificate that is its own authority, and its SEC 1 key.

@@ -6,6 +6,7 @@ import java.util.Arrays;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.Random;
 import java.util.Set;
 import java.util.concurrent.Future;
@@ -13,6 +14,8 @@ import java.util.concurrent.TimeoutException;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
+import org.apache.kafka.clients.admin.DescribeProducersOptions;
+import org.apache.kafka.clients.admin.NewPartitionReassignment;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
@@ -49,17 +52,23 @@ final class Clients {
 
   /** Takes a comma list of brokers, the preferred leader first, and prints the topic's id. */
   void create(String topic, String brokers, Map<String, String> settings) throws Exception {
-    List<Integer> ids = Arrays.stream(brokers.split(",")).map(Integer::valueOf).toList();
     var created =
-        admin.createTopics(List.of(new NewTopic(topic, Map.of(0, ids)).configs(settings)));
+        admin.createTopics(List.of(new NewTopic(topic, Map.of(0, ids(brokers))).configs(settings)));
     System.out.println(created.topicId(topic).get());
   }
 
   void alter(String topic, Map<String, String> settings) throws Exception {
+    alter(new ConfigResource(ConfigResource.Type.TOPIC, topic), settings);
+  }
+
+  void alterBrokers(Map<String, String> settings) throws Exception {
+    alter(new ConfigResource(ConfigResource.Type.BROKER, ""), settings);
+  }
+
+  private void alter(ConfigResource resource, Map<String, String> settings) throws Exception {
     List<AlterConfigOp> changes = new ArrayList<>();
     settings.forEach(
         (k, v) -> changes.add(new AlterConfigOp(new ConfigEntry(k, v), AlterConfigOp.OpType.SET)));
-    var resource = new ConfigResource(ConfigResource.Type.TOPIC, topic);
     admin.incrementalAlterConfigs(Map.of(resource, changes)).all().get();
   }
 
@@ -73,6 +82,17 @@ final class Clients {
         admin.describeTopics(List.of(topic)).allTopicNames().get().get(topic).partitions().get(0);
     System.out.println(
         (state.leader() == null ? -1 : state.leader().id()) + " " + state.isr().size());
+  }
+
+  /** Prints the producers that one replica remembers. */
+  void producers(String topic, int broker) throws Exception {
+    var result = admin.describeProducers(List.of(partition(topic)), new DescribeProducersOptions().brokerId(broker));
+    result.partitionResult(partition(topic)).get().activeProducers().forEach(System.out::println);
+  }
+
+  void reassign(String topic, String brokers) throws Exception {
+    var target = Optional.of(new NewPartitionReassignment(ids(brokers)));
+    admin.alterPartitionReassignments(Map.of(partition(topic), target)).all().get();
   }
 
   void electPreferred(String topic) throws Exception {
@@ -211,6 +231,10 @@ final class Clients {
       value[i] = (byte) ('a' + (value[i] & 15));
     }
     return value;
+  }
+
+  private static List<Integer> ids(String brokers) {
+    return Arrays.stream(brokers.split(",")).map(Integer::valueOf).toList();
   }
 
   private static ByteBuffer wrap(byte[] bytes) {

@@ -53,8 +53,11 @@ public final class Driver {
       case "brokers" -> clients.brokers();
       case "create" -> clients.create(a[0], a[1], settings(a, 2));
       case "alter" -> clients.alter(a[0], settings(a, 1));
+      case "alter-brokers" -> clients.alterBrokers(settings(a, 0));
+      case "producers" -> clients.producers(a[0], Integer.parseInt(a[1]));
       case "delete" -> clients.delete(a[0]);
       case "replicas" -> clients.replicas(a[0]);
+      case "reassign" -> clients.reassign(a[0], a[1]);
       case "elect" -> clients.electPreferred(a[0]);
       case "offsets" -> clients.offsets(a[0]);
       case "seek" -> clients.seek(a[0], Long.parseLong(a[1]));
