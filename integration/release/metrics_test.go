@@ -84,14 +84,17 @@ func TestMetricsFollowTheWork(t *testing.T) {
 	// The store goes down.
 	proxy.SetHook(func(testenv.Request) testenv.Fault { return testenv.SlowDown() })
 	s.roll("hosted")
+	late, copied := brokerSegment(t, root, "late", 0, log), make(chan error, 1)
+	go func() { _, err := s.copy(late); copied <- err }()
 	_, failure := s.read(ids[1])
+	require.Equal(t, codes.Unavailable, status.Code(<-copied))
 	require.Equal(t, codes.Unavailable, status.Code(failure))
 	_, err = s.DeleteSegment(t.Context(), &pb.DeleteSegmentRequest{SegmentId: ids[2]})
 	require.NoError(t, err)
 	await(t, func(c *assert.CollectT) {
 		now := s.scrape(c).values
 		for _, series := range []string{
-			`remote_copy_errors_total{topic="hosted"}`, `remote_copy_lag_seconds{topic="hosted"}`, `failing_partitions{topic="hosted"}`,
+			`remote_copy_errors_total{topic="late"}`, `remote_copy_lag_seconds{topic="hosted"}`, `failing_partitions{topic="hosted"}`,
 			`remote_delete_errors_total{topic="broker"}`, `store_requests_total{operation="get",result="unavailable"}`,
 		} {
 			assert.Positive(c, now["tiercel_"+series], series)
