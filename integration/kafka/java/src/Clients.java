@@ -86,7 +86,9 @@ final class Clients {
 
   /** Prints the producers that one replica remembers. */
   void producers(String topic, int broker) throws Exception {
-    var result = admin.describeProducers(List.of(partition(topic)), new DescribeProducersOptions().brokerId(broker));
+    var result =
+        admin.describeProducers(
+            List.of(partition(topic)), new DescribeProducersOptions().brokerId(broker));
     result.partitionResult(partition(topic)).get().activeProducers().forEach(System.out::println);
   }
 
@@ -117,9 +119,8 @@ final class Clients {
   }
 
   /**
-   * Sends "count" records of "size" letters, and prints them. With
-   * "transaction" they join the open one of that name. With "keys" there are only that many, and
-   * some values are null.
+   * Sends "count" records of "size" letters, and prints them. With "transaction" they join the open
+   * one of that name. With "keys" there are only that many, and some values are null.
    */
   void produce(String topic, Map<String, String> options) throws Exception {
     String transaction = options.get("transaction");
