@@ -2,6 +2,7 @@ package kafka_test
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -31,9 +32,11 @@ func (s samples) add(unit string, value float64) { s[unit] = append(s[unit], val
 func (s samples) report(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 	for unit, values := range s {
-		values = slices.Sorted(slices.Values(values[1:]))
-		b.ReportMetric(values[len(values)/2], unit)
-		b.Logf("%s: %.4g", unit, values)
+		s[unit] = slices.Sorted(slices.Values(values[1:]))
+		b.ReportMetric(s[unit][rounds/2], unit)
+	}
+	for _, unit := range slices.Sorted(maps.Keys(s)) {
+		fmt.Printf("%s %s: %.4g\n", b.Name(), unit, s[unit])
 	}
 }
 
