@@ -78,6 +78,8 @@ final class FrameStream extends InputStream {
       try {
         advance(wanted);
       } catch (InterruptedException e) {
+        // An interrupt between reads never reaches the call.
+        source.cancel();
         Thread.currentThread().interrupt();
         failure = new InterruptedIOException(Failures.describe(work, e));
       } catch (StatusException | IOException | RuntimeException e) {

@@ -203,6 +203,16 @@ class ReadTest extends PluginFixture {
   }
 
   @Test
+  void anInterruptBetweenReadsCancelsToo() throws Exception {
+    stallAfterTenBytes();
+    InputStream in = plugin.fetchLogSegment(segment, 0);
+    Thread.currentThread().interrupt();
+    assertThrows(InterruptedIOException.class, in::readAllBytes);
+    assertTrue(Thread.interrupted());
+    sidecar.cancelled.acquire();
+  }
+
+  @Test
   void whatIsAbsentIsNotFound() {
     sidecar.onRead = FakeSidecar.fail(Status.NOT_FOUND);
     sidecar.onIndex = FakeSidecar.fail(Status.NOT_FOUND);
