@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/tiercel/tiercel/internal/testenv"
+	"github.com/tiercel/tiercel/internal/testlog"
 )
 
 func TestADiskThatFilledUpDuringAnOutageIsFreedUnaided(t *testing.T) {
@@ -26,6 +27,9 @@ func TestADiskThatFilledUpDuringAnOutageIsFreedUnaided(t *testing.T) {
 		require.Less(t, end, int64(16*16))
 	}
 	requireCode(t, codes.ResourceExhausted, r.tryProduce("t", sized(end, 0.25)), "full")
+	for r.tryProduce("t", testlog.Log{Start: end, Batches: 1, ValueSize: 2000}) == nil {
+		end++
+	}
 	r.requireRecords("t", 0, end-20, end)
 	r.steps.set(nil)
 	r.eventually(func(t *assert.CollectT) { assert.NoError(t, r.tryProduce("t", sized(end, 0.25))) })

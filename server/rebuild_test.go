@@ -128,7 +128,12 @@ func TestDamageInTheBucketIsNeverTheEndOfData(t *testing.T) {
 			r.restartWithoutMetadata()
 			requireCode(t, c.want, errOf(r.read(r.ctx, m, 0, nil)), dirOf(m)+c.object)
 			requireCode(t, c.want, r.fetchOne(t, "t", 100, 0).err, dirOf(m)+c.object)
-			assert.Equal(t, hundred(0).Bytes(), r.fetchOne(t, "t", 0, 0).batches)
+			if earlier := r.fetchOne(t, "t", 0, 0); c.object == segment.ManifestName {
+				requireCode(t, c.want, earlier.err) // It might show those records to be from a lost epoch.
+				require.NoError(t, errOf(r.FindSegment(r.ctx, &pb.FindSegmentRequest{Topic: "t", LeaderEpoch: new(int32(0))})))
+			} else {
+				assert.Equal(t, hundred(0).Bytes(), earlier.batches)
+			}
 			if c.want == codes.DataLoss {
 				r.delete(m.RemoteLogSegmentId)
 				r.awaitOffsets("t", 0, 100, 100)

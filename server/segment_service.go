@@ -60,6 +60,9 @@ func (s segmentService) ListSegments(ctx context.Context, request *pb.ListSegmen
 	if query.Limit, query.After, err = parsePage(segmentsToken, request); err != nil {
 		return nil, err
 	}
+	if request.GetLeaderEpoch() < 0 {
+		return nil, fault.Invalid.Errorf("leader_epoch %d: want 0 or more", request.GetLeaderEpoch())
+	}
 	if request.Topic != "" {
 		p, err := parsePartition(request)
 		if err != nil {

@@ -284,7 +284,8 @@ func (f *fetch) readLeftover(ctx context.Context) {
 			<-p.opened
 			p.opened = nil
 		}
-		if late || p.starved {
+		// The first batch passes on if the partition that had the right to it failed.
+		if late || p.starved || f.total == 0 && p.hasData() {
 			if p.hasData() {
 				f.read(ctx, p, min(p.MaxBytes-p.sent, f.MaxBytes-f.total), f.total == 0)
 			}

@@ -52,10 +52,16 @@ func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
 	if !state.Live() {
 		return nil, fault.NotFound.Errorf("the store has no hosted log %s", p)
 	}
-	if err := ls.importOverrides(p.Topic, state.Overrides); err != nil {
+	if err := ls.checkRetention(p, state); err != nil {
 		return nil, err
 	}
-	if err := ls.setAside(p.Name()); err != nil {
+	if err := ls.importSettings(p, state); err != nil {
+		return nil, err
+	}
+	if err := ls.keepFiles(p.Name()); err != nil {
+		return nil, err
+	}
+	if err := ls.remove(p.Name()); err != nil {
 		return nil, err
 	}
 	l, err := ls.createLocal(p, localog.Origin{TopicID: state.TopicID, FirstOffset: view.End, StartOffset: view.Start})
@@ -75,9 +81,9 @@ func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
 	return l, nil
 }
 
-// setAside keeps the files of a local log that is about to be replaced, under
+// keepFiles keeps the files of a local log that is about to be replaced, under
 // the name that Kafka gives a directory which it no longer serves.
-func (ls *Logs) setAside(name kafka.Partition) error {
+func (ls *Logs) keepFiles(name kafka.Partition) error {
 	for _, dir := range ls.manager.Describe() {
 		if !slices.ContainsFunc(dir.Logs, func(info localog.LogInfo) bool { return info.Partition == localName(name) }) {
 			continue
@@ -96,7 +102,7 @@ func (ls *Logs) setAside(name kafka.Partition) error {
 		if err := errors.Join(err, durable.SyncDir(to), durable.SyncDir(dir.Path)); err != nil {
 			return fmt.Errorf("keeping the local files of %s: %w", name, err)
 		}
-		ls.Log.Warn("the local files of an adopted log are kept, until you remove them", "partition", name.String(), "dir", to)
+		ls.Log.Warn("the files of a local log that is replaced are kept, until you remove them", "partition", name.String(), "dir", to)
 	}
-	return ls.remove(name)
+	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/tiercel/tiercel/internal/durable"
 	"github.com/tiercel/tiercel/internal/fault"
@@ -30,6 +31,9 @@ type claim struct {
 	Proposed kafka.ID `json:"proposed,omitzero"`
 	// Lost is true once another writer's state has been seen.
 	Lost bool `json:"lost,omitempty"`
+	// Elsewhere are the last WriteIDs that this directory left in other stores, so
+	// that store.url can be changed back.
+	Elsewhere []kafka.ID `json:"elsewhere,omitempty"`
 
 	damage error
 }
@@ -64,65 +68,6 @@ func (l *Log) lost() error {
 
 // Everything below needs the log's turn.
 
-// checkOwnership asks the bucket at start-up, after a doubtful write, and after
-// appends: an idle log costs no requests.
-func (l *Log) checkOwnership(ctx context.Context) error {
-	defer l.lookOnce()
-	end, c := l.Local.Offsets().End, l.claim.Load()
-	if l.agreed && c.Lost {
-		return nil
-	}
-	if !l.agreed || end != l.checkedEnd {
-		if err := l.logs.looks.Acquire(ctx, 1); err != nil {
-			return err
-		}
-		defer l.logs.looks.Release(1)
-	}
-	if l.agreed && end != l.checkedEnd {
-		if err := l.logs.Tier.CheckState(ctx, l.Partition, c.State.Number); errors.Is(err, remote.ErrConflict) {
-			l.agreed = false
-		} else if err != nil {
-			return err
-		}
-	}
-	if err := l.agree(ctx); err != nil || l.removed() || l.claim.Load().Lost {
-		return err
-	}
-	l.checkedEnd = end
-	return l.change(ctx, func(*remote.LogState) {})
-}
-
-// agree makes the claim match the bucket. The log may turn out to be lost, or
-// be removed.
-func (l *Log) agree(ctx context.Context) error {
-	c := *l.claim.Load()
-	if l.agreed || c.damage != nil {
-		return c.damage
-	}
-	state, err := l.logs.Tier.ReadState(ctx, l.Partition)
-	switch {
-	case err != nil:
-		return err
-	case state.HasDeleted(l.Partition.TopicID):
-		return l.logs.finishDelete(ctx, l.Partition)
-	case !state.Live() && !c.Lost:
-		return l.publish(ctx, false)
-	case state.Live() && (state.WriteID == c.Proposed || c.State != nil && state.WriteID == c.State.WriteID):
-		return l.accept(state)
-	case c.State == nil && l.isEmpty():
-		// Its creation or adoption lost a race, or was cut short.
-		return l.logs.remove(l.Partition.Name())
-	}
-	if !c.Lost {
-		l.logs.Log.Error("a hosted log has another writer", "partition", l.Partition.String(), "owner", state.Owner)
-	}
-	c.Lost = true
-	l.claim.Store(&c) // in force even if the disk is full
-	err = l.saveClaim(c)
-	l.agreed = err == nil
-	return err
-}
-
 func (l *Log) isEmpty() bool {
 	offsets := l.Local.Offsets()
 	return offsets.LocalStart == offsets.End
@@ -132,13 +77,13 @@ func (l *Log) isEmpty() bool {
 func (l *Log) accept(state *remote.LogState) error {
 	if state.Owner != l.logs.SidecarID {
 		// data.dir is new, and the altered settings were lost with the old one.
-		if err := l.logs.importOverrides(l.Partition.Topic, state.Overrides); err != nil {
+		if err := l.logs.importSettings(l.Partition, state); err != nil {
 			return err
 		}
 	}
 	// A proposal that has not shown up yet still may.
-	next := claim{State: state}
 	old := l.claim.Load()
+	next := claim{State: state, Elsewhere: old.Elsewhere}
 	if old.Proposed != state.WriteID {
 		next.Proposed = old.Proposed
 	}
@@ -151,21 +96,6 @@ func (l *Log) accept(state *remote.LogState) error {
 		return err
 	}
 	l.agreed = true
-	return nil
-}
-
-// importOverrides sets those that the topic does not have here already.
-func (ls *Logs) importOverrides(topic string, overrides map[string]string) error {
-	missing := maps.Clone(overrides)
-	for key := range ls.Settings.Overrides(topic) {
-		delete(missing, key)
-	}
-	if len(missing) == 0 {
-		return nil
-	}
-	if _, err := ls.Settings.Alter(topic, missing, nil, false); err != nil {
-		return fault.Precondition.Errorf("the stored settings of topic %s do not fit this sidecar's: %w", topic, err)
-	}
 	return nil
 }
 
@@ -185,7 +115,24 @@ func (l *Log) publish(ctx context.Context, giveUpMissing bool) error {
 	if before.Live() {
 		return fault.Unavailable.Errorf("%s: %w", l.Partition, remote.ErrConflict)
 	}
+	if err := l.leaveStore(); err != nil {
+		return err
+	}
 	return l.writeFirst(ctx, before)
+}
+
+const rememberedStores = 8
+
+func (l *Log) leaveStore() error {
+	c := *l.claim.Load()
+	if c.State == nil || slices.Contains(c.Elsewhere, c.State.WriteID) {
+		return nil
+	}
+	c.Elsewhere = slices.Concat(c.Elsewhere[max(len(c.Elsewhere)-2*rememberedStores, 0):], []kafka.ID{c.State.WriteID})
+	if !c.Proposed.IsZero() {
+		c.Elsewhere, c.Proposed = append(c.Elsewhere, c.Proposed), kafka.ID{}
+	}
+	return l.saveClaim(c)
 }
 
 func (l *Log) writeFirst(ctx context.Context, before *remote.LogState) error {
@@ -225,6 +172,7 @@ func (l *Log) write(ctx context.Context, next remote.LogState) error {
 	}
 	next.Number++
 	next.WriteID, next.Owner, next.Overrides = c.Proposed, l.logs.SidecarID, l.logs.Settings.Overrides(l.Partition.Topic)
+	next.Retention = retentionOf(l.logs.Settings.Topic(l.Partition.Topic))
 	l.agreed = false
 	if err := l.logs.Tier.WriteState(ctx, l.Partition, &next); errors.Is(err, remote.ErrConflict) {
 		return fault.Unavailable.Errorf("%s: %w", l.Partition, err)
@@ -254,6 +202,7 @@ func (l *Log) change(ctx context.Context, edit func(*remote.LogState)) (err erro
 		now, next := c.State, *c.State
 		edit(&next)
 		if next.StartOffset == now.StartOffset && next.HighestTieredOffset == now.HighestTieredOffset && next.Live() &&
+			now.Retention == retentionOf(l.logs.Settings.Topic(l.Partition.Topic)) &&
 			now.Owner == l.logs.SidecarID && maps.Equal(now.Overrides, l.logs.Settings.Overrides(l.Partition.Topic)) {
 			return nil
 		}

@@ -18,8 +18,8 @@ type Log struct {
 	Partition kafka.Partition
 	Local     *localog.Log
 
-	logs             *Logs
-	tiering, rolling *background.Pass
+	logs              *Logs
+	tiering, watching *background.Pass
 	// stopped ends when the log is removed.
 	stopped context.Context
 	stop    context.CancelFunc
@@ -37,6 +37,7 @@ type Log struct {
 	agreed bool
 	// checkedEnd is the end offset at which that was last made sure.
 	checkedEnd int64
+	checked    time.Time
 }
 
 func (ls *Logs) newLog(local *localog.Log) *Log {
@@ -51,7 +52,7 @@ func (ls *Logs) newLog(local *localog.Log) *Log {
 		l.Partition.TopicID = kafka.NewID()
 	}
 	l.tiering = background.NewPass(ls.work, l.pass, l.report)
-	l.rolling = background.NewPass(ls.work, l.rollIfDue, func(err error) {
+	l.watching = background.NewPass(ls.work, l.watch, func(err error) {
 		if err != nil {
 			l.report(err)
 		}
@@ -114,12 +115,13 @@ func (l *Log) inTurn(ctx context.Context, work func(context.Context) error) erro
 	return work(ctx)
 }
 
-func (l *Log) rollIfDue(context.Context) error {
+// watch is the work that must not wait for a long copy.
+func (l *Log) watch(ctx context.Context) error {
 	if hosted, _ := l.logs.Hosted(l.Partition); hosted != l || l.Local.Err() != nil || l.logs.Tier.ReadOnly() {
 		return nil
 	}
 	_, err := l.Local.RollIfDue()
-	return err
+	return errors.Join(err, l.inTurn(ctx, l.checkOwnership))
 }
 
 func (l *Log) applySettings() {
@@ -164,7 +166,7 @@ func (l *Log) Status() Status {
 	tiered := l.logs.Settings.Topic(l.Partition.Topic).RemoteStorageEnable
 	for _, segment := range l.segments() {
 		s.LocalBytes += segment.Size
-		if tiered && segment.Sealed && segment.Size > 0 && (c.State == nil || segment.NextOffset > c.State.HighestTieredOffset+1) {
+		if tiered && segment.Sealed && (c.State == nil || segment.NextOffset > c.State.HighestTieredOffset+1) {
 			s.LagSegments++
 			s.LagBytes += segment.Size
 			s.Lag = max(s.Lag, time.Since(segment.LastWritten))

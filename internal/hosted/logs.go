@@ -81,7 +81,11 @@ func Open(options Options) (*Logs, error) {
 	}
 	for _, p := range ls.manager.Partitions() {
 		if local, err := ls.manager.Log(p); err == nil {
-			ls.add(ls.newLog(local))
+			l := ls.newLog(local)
+			if err := l.catchUpWithState(); err != nil {
+				l.claim.Store(&claim{damage: err})
+			}
+			ls.add(l)
 		}
 	}
 	ls.opened = time.Now()
@@ -98,7 +102,7 @@ func (ls *Logs) Close() error {
 // Kick starts a background pass of every log.
 func (ls *Logs) Kick() {
 	for _, l := range ls.All() {
-		l.rolling.Kick()
+		l.watching.Kick()
 		l.tiering.Kick()
 	}
 }

@@ -161,9 +161,6 @@ func (l *Log) release(ctx context.Context) error {
 
 // confirmTiered copies the segment again if the bucket has lost it.
 func (l *Log) confirmTiered(ctx context.Context, s localog.SegmentInfo) error {
-	if s.Size == 0 {
-		return nil
-	}
 	err := l.logs.Tier.Confirm(ctx, l.idOf(s))
 	if !fault.NotFound.Has(err) && !fault.DataLoss.Has(err) {
 		return err
@@ -239,5 +236,8 @@ func (ls *Logs) finishDelete(ctx context.Context, p kafka.Partition) error {
 		return err
 	}
 	ls.Log.Info("hosted log deleted", "partition", p.String())
+	if err := ls.forgetSettings(p); err != nil {
+		return err
+	}
 	return ls.remove(p.Name())
 }

@@ -2,15 +2,21 @@ package hosted
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"sync/atomic"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/tiercel/tiercel/internal/fault"
 	"github.com/tiercel/tiercel/internal/kafka"
 	"github.com/tiercel/tiercel/internal/remote"
+	stored "github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/source"
 	"github.com/tiercel/tiercel/localog"
+	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -20,7 +26,7 @@ func (l *Log) ship(ctx context.Context) error {
 		if !segment.Synced || !l.logs.Settings.Topic(l.Partition.Topic).RemoteStorageEnable {
 			break
 		}
-		if segment.Size == 0 || segment.NextOffset <= l.View().End {
+		if segment.NextOffset <= l.View().End {
 			continue
 		}
 		if err := l.copy(ctx, segment); err != nil && segment.NextOffset > l.View().Start {
@@ -52,19 +58,44 @@ func (l *Log) idOf(segment localog.SegmentInfo) kafka.SegmentID {
 }
 
 func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
-	files, err := source.Open(source.Anywhere, segment.LogPath, &pb.RemoteLogSegmentMetadata{
+	m := &pb.RemoteLogSegmentMetadata{
 		RemoteLogSegmentId: l.idOf(segment).Proto(), StartOffset: segment.BaseOffset, EndOffset: segment.NextOffset - 1,
 		SegmentSizeInBytes: segment.Size, BrokerId: l.logs.Settings.Config().BrokerID,
-	}, nil)
-	if err != nil {
-		return err
 	}
-	defer files.Close()
-	src := files.Source()
+	src := l.standIn(m)
+	if segment.Size > 0 {
+		files, err := source.Open(source.Anywhere, segment.LogPath, m, nil)
+		if err != nil {
+			return err
+		}
+		defer files.Close()
+		src = files.Source()
+	}
 	src.Hosted = true
-	if _, err = l.logs.Tier.Copy(ctx, src, new(atomic.Int64)); fault.Exists.Has(err) {
+	_, err := l.logs.Tier.Copy(ctx, src, new(atomic.Int64))
+	if fault.Exists.Has(err) {
 		// Someone else may be writing this log.
 		return errors.Join(err, l.inTurn(ctx, func(ctx context.Context) error { l.agreed = false; return l.agree(ctx) }))
 	}
 	return err
+}
+
+// standIn is what a segment whose records were all cut out is tiered as: one
+// batch with no records, as compaction leaves. A hole would mean a lost segment.
+func (l *Log) standIn(m *pb.RemoteLogSegmentMetadata) *stored.Source {
+	var epoch int32
+	if history := l.claim.Load().State.Epochs.Until(m.StartOffset); len(history) > 0 {
+		epoch = history[len(history)-1].Epoch
+	}
+	const crcAt, timestampsAt, countAt = 17, 27, 57
+	be := binary.BigEndian
+	empty := be.AppendUint32(be.AppendUint32(be.AppendUint64(nil, uint64(m.StartOffset)), batch.HeaderSize-12), uint32(epoch))
+	empty = append(append(empty, 2), make([]byte, batch.HeaderSize-crcAt)...)
+	for i := timestampsAt; i < countAt; i++ {
+		empty[i] = 0xff // no timestamps and no producer
+	}
+	be.PutUint32(empty[crcAt:], crc32.Checksum(empty[crcAt+4:], crc32.MakeTable(crc32.Castagnoli)))
+	m = proto.CloneOf(m)
+	m.SegmentSizeInBytes = batch.HeaderSize
+	return &stored.Source{Name: "an empty segment", Metadata: m, File: stored.InMemory(empty)}
 }

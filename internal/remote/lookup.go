@@ -85,7 +85,7 @@ func (t *Tier) Find(ctx context.Context, p kafka.Partition, offset int64, epoch 
 		v, err := t.view(ctx, p, want)
 		if fault.NotFound.Has(err) && want != current {
 			continue
-		} else if err != nil {
+		} else if err != nil && (epoch == nil || len(v.History) == 0) {
 			return nil, err
 		}
 		if epoch != nil {

@@ -40,8 +40,16 @@ type LogState struct {
 	StartOffset         int64             `json:"start_offset"`
 	HighestTieredOffset int64             `json:"highest_tiered_offset"`
 	Overrides           map[string]string `json:"overrides,omitempty"`
+	// Retention is the total retention that was in force, from whatever setting.
+	Retention Retention `json:"retention"`
 	// Deleted lists the latest logs of this name that were deleted.
 	Deleted []kafka.ID `json:"deleted_topic_ids,omitempty"`
+}
+
+// Retention is retention.ms and retention.bytes; -1 is unlimited.
+type Retention struct {
+	Ms    int64 `json:"ms"`
+	Bytes int64 `json:"bytes"`
 }
 
 // Live reports whether there is a log. s may be nil.

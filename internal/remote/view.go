@@ -71,7 +71,7 @@ func (t *Tier) Locate(ctx context.Context, v View, offset int64) (Place, error) 
 		return place, err
 	}
 	summary, err := t.meta.Summary(keyOf(v.Partition, v.Hosted))
-	if err != nil || ok && summary.Compacted {
+	if err != nil || ok && summary.Compacted && !v.Hosted {
 		return place, err
 	}
 	kind, end := fault.OutOfRange, v.End
@@ -88,15 +88,11 @@ func (t *Tier) Locate(ctx context.Context, v View, offset int64) (Place, error) 
 // be zero. With toEnd the view's ends are current, or the call fails.
 func (t *Tier) View(ctx context.Context, p kafka.Partition, toEnd bool) (View, error) {
 	if !toEnd {
-		if v, err := t.view(ctx, p, indexed); !fault.NotFound.Has(err) {
+		if v, err := t.view(ctx, p, indexed); !fault.NotFound.Has(err) && t.damage(p) == nil {
 			return v, err
 		}
 	}
-	v, err := t.view(ctx, p, current)
-	if err == nil && toEnd && !v.Hosted {
-		err = t.damage(v.Partition)
-	}
-	return v, err
+	return t.view(ctx, p, current)
 }
 
 func (t *Tier) view(ctx context.Context, p kafka.Partition, want freshness) (View, error) {
@@ -115,7 +111,12 @@ func (t *Tier) view(ctx context.Context, p kafka.Partition, want freshness) (Vie
 	case summary.Segments == 0:
 		return View{}, t.noPartition(p)
 	}
-	return t.viewOf(summary)
+	v, err := t.viewOf(summary)
+	if err == nil {
+		// An unreadable manifest may be the one that ends the log, or that shows an epoch to be lost.
+		err = t.damage(v.Partition)
+	}
+	return v, err
 }
 
 // extend adds the segments whose owner has not yet recorded them in its state.

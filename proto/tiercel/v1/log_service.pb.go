@@ -213,7 +213,8 @@ type AppendRequest struct {
 	// If given, the append fails unless the log has this id.
 	TopicId string `protobuf:"bytes,3,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
 	// Kafka record batches (magic 2), each at most max.message.bytes. Their base
-	// offsets and leader epochs are overwritten; nothing else is touched.
+	// offsets and leader epochs are overwritten, and a wrong largest timestamp is
+	// corrected, with a new CRC. The records are not touched.
 	Batches []byte `protobuf:"bytes,4,opt,name=batches,proto3" json:"batches,omitempty"`
 	// Records, which are packed into batches of at most max.message.bytes.
 	Records []*Record `protobuf:"bytes,5,rep,name=records,proto3" json:"records,omitempty"`

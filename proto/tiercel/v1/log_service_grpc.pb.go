@@ -53,7 +53,8 @@ type LogServiceClient interface {
 	// Moves a hosted log's start offset forward. Segments wholly before it are
 	// then deleted from both tiers.
 	DeleteRecords(ctx context.Context, in *DeleteRecordsRequest, opts ...grpc.CallOption) (*DeleteRecordsResponse, error)
-	// Deletes a hosted log from both tiers. Deleting what is absent succeeds.
+	// Deletes a hosted log from both tiers, and with the topic's last log here its
+	// altered settings. Deleting what is absent succeeds.
 	DeleteLog(ctx context.Context, in *DeleteLogRequest, opts ...grpc.CallOption) (*DeleteLogResponse, error)
 }
 
@@ -160,7 +161,8 @@ type LogServiceServer interface {
 	// Moves a hosted log's start offset forward. Segments wholly before it are
 	// then deleted from both tiers.
 	DeleteRecords(context.Context, *DeleteRecordsRequest) (*DeleteRecordsResponse, error)
-	// Deletes a hosted log from both tiers. Deleting what is absent succeeds.
+	// Deletes a hosted log from both tiers, and with the topic's last log here its
+	// altered settings. Deleting what is absent succeeds.
 	DeleteLog(context.Context, *DeleteLogRequest) (*DeleteLogResponse, error)
 	mustEmbedUnimplementedLogServiceServer()
 }

@@ -183,7 +183,7 @@ func (x *CopySegmentRequest) GetIndexes() []*SegmentIndex {
 	return nil
 }
 
-// The progress of a copy, sent about once a second while it advances.
+// The progress of a copy, sent once a second whether or not it has advanced.
 type CopySegmentResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Bytes of the log that the store has.
