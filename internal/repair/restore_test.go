@@ -331,11 +331,11 @@ func TestRestoreGoesOnAfterAFailureAtEachRequest(t *testing.T) {
 		to, failed := t.TempDir(), false
 		r.bucket = failFrom(sound, n, store.ErrUnavailable, &failed)
 		// The first run asks for other offsets, none of whose files may stay.
-		if _, err := r.try(RestoreOptions{To: to, FromOffset: new(int64(n % 2 * 10))}); !failed {
+		_, err := r.try(RestoreOptions{To: to, FromOffset: new(int64(n % 2 * 10))})
+		if !failed {
 			break
-		} else {
-			require.ErrorIs(t, err, store.ErrUnavailable)
 		}
+		require.ErrorIs(t, err, store.ErrUnavailable)
 		r.bucket = sound
 		_, files := r.restore(RestoreOptions{To: to}, batches(0, 0, 50))
 		require.Equal(t, want, files)
