@@ -31,7 +31,10 @@ test-large: ## Run the tests that write gigabytes (20 GiB of free disk)
 	go test -p 1 -timeout 20m -run '^TestLarge' $$(grep -rl --include='*_test.go' '^func TestLarge' . | xargs -n1 dirname | sort -u)
 
 test-kafka: ## Run the tests with real brokers of one Kafka version
-	go test -timeout 20m -run '^TestKafka' ./integration/kafka
+	go test -count=1 -timeout 30m -run '^TestKafka' ./integration/kafka
+
+test-kafka-all: ## Run them with both Kafka versions, and a mixed cluster
+	TIERCEL_TEST_KAFKA=all go test -count=1 -timeout 60m -run '^TestKafka' ./integration/kafka
 
 test-seaweedfs: ## Run the store conformance suite on SeaweedFS
 	TIERCEL_TEST_SEAWEEDFS=1 go test -count=1 -run SeaweedFS ./store
@@ -85,6 +88,8 @@ lint: ## Run the linters, and check that generated files are current
 	go vet ./...
 	golangci-lint run
 	buf lint
+	mvn -B -q -f plugin spotless:check
+	mvn -B -q -f integration/kafka/java spotless:check
 	scripts/api.sh check
 	git ls-files -z '.ci/*' '*.sh' | xargs -0 shellcheck
 	$(MAKE) --no-print-directory generate

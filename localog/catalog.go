@@ -51,6 +51,8 @@ func (m *Manager) readCatalogs() {
 			i := slices.IndexFunc(m.dirs, func(d *logDir) bool { return d.path == path && d.err != nil })
 			if _, known := m.logs[p]; !known && i >= 0 {
 				m.logs[p] = placed{dir: m.dirs[i], err: m.dirs[i].failure()}
+			} else if !known {
+				m.logger.Warn("a log is no longer in its directory: is the drive mounted?", "partition", p.String(), "dir", path)
 			}
 		}
 	}

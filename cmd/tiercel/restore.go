@@ -63,6 +63,9 @@ func printRestored(cmd *cobra.Command, r repair.Restored, asJSON bool) error {
 	for _, open := range r.OpenTransactions {
 		note(cmd, "the transaction of producer %d at offset %d has no end here: read_committed consumers wait there until kafka-transactions.sh aborts it", open.ProducerID, open.FirstOffset)
 	}
+	if cmd.Flags().Changed("as-topic-id") {
+		note(cmd, "a new Kafka cluster gives out the old producer ids again: lower producer.id.expiration.ms until the restored ones have expired")
+	}
 	if r.NeedsDowngrade {
 		note(cmd, "a segment is past 2 GiB: localog opens it, but before Kafka does, run tiercel downgrade %q", r.Dir)
 	}

@@ -75,7 +75,14 @@ func printSegmentRows(w io.Writer, page *pb.ListSegmentsResponse, first bool) er
 	}
 	for _, m := range page.Segments {
 		id := m.GetRemoteLogSegmentId()
-		table.row(id.GetTopic(), id.GetPartition(), m.StartOffset, m.EndOffset, m.SegmentSizeInBytes, stateName(m.State), humanTime(m.MaxTimestampMs), id.GetId(), id.GetTopicId())
+		end, newest := fmt.Sprint(m.EndOffset), humanTime(m.MaxTimestampMs)
+		// An unfinished copy may not have read that far yet.
+		if m.State != pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED && m.MaxTimestampMs == 0 {
+			if newest = "-"; m.EndOffset == 0 {
+				end = "-"
+			}
+		}
+		table.row(id.GetTopic(), id.GetPartition(), m.StartOffset, end, m.SegmentSizeInBytes, stateName(m.State), newest, id.GetId(), id.GetTopicId())
 	}
 	return table.Flush()
 }

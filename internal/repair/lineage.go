@@ -74,7 +74,8 @@ func (s *Store) withTier(use func(*remote.Tier) error) error {
 // look reads a partition once, and leaves out the offsets from end on.
 func (s *Store) look(ctx context.Context, p kafka.Partition, end int64) (l lineage, err error) {
 	err = s.withTier(func(tier *remote.Tier) error {
-		if l.View, err = tier.View(ctx, p, false); err != nil {
+		// Beside an unreadable manifest there is a view all the same.
+		if l.View, err = tier.View(ctx, p, false); err != nil && (len(l.History) == 0 || tier.Failure(l.Partition) == nil) {
 			return err
 		}
 		l.End, l.unreadable = max(min(l.End, end), l.Start), tier.Failure(l.Partition)

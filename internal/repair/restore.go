@@ -120,7 +120,7 @@ func (o RestoreOptions) choose(l lineage) (span, error) {
 	switch whole := o.FromOffset == nil && o.ToOffset == nil; {
 	// A hosted log's state gives its range. Any other might begin or end in that manifest.
 	case l.unreadable != nil && !l.Hosted && (o.FromOffset == nil || o.ToOffset == nil):
-		return wanted, fmt.Errorf("%w; %s", l.unreadable, way)
+		return wanted, fmt.Errorf("%w; %s, though after a leader change that manifest alone may show some of those records to be from a lost epoch", l.unreadable, way)
 	case !whole && l.Start == l.End:
 		return wanted, fault.OutOfRange.Errorf("the store has no offsets of %s", l.Partition)
 	case !whole && (wanted.empty() || wanted.from < l.Start || wanted.until > l.End):
