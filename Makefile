@@ -30,7 +30,8 @@ test-quick: ## Run the quick tests, with the race detector
 test-large: ## Run the tests that write gigabytes (20 GiB of free disk)
 	go test -p 1 -timeout 20m -run '^TestLarge' $$(grep -rl --include='*_test.go' '^func TestLarge' . | xargs -n1 dirname | sort -u)
 
-test-kafka: ## Run the tests with real brokers of one Kafka version
+test-kafka: ## Run the plugin's tests, and those with real brokers of one Kafka version
+	$(if $(shell command -v mvn),mvn -B -q -f plugin package)
 	go test -count=1 -timeout 30m -run '^TestKafka' ./integration/kafka
 
 test-kafka-all: ## Run them with both Kafka versions, and a mixed cluster

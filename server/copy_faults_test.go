@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -305,6 +306,16 @@ func TestADeleteIsFinishedOnceTheStoreLetsIt(t *testing.T) {
 	r.start()
 	r.eventually(func(t *assert.CollectT) { assert.Greater(t, r.steps.count("delete", segment.IndexesName), 4) })
 	assert.Equal(t, metadata.DeleteStarted, r.list(t, "t")[0].State, "it stays in deletion while an object is left")
+	r.steps.set(nil)
+	r.eventually(func(t *assert.CollectT) { assert.Empty(t, r.objects()) })
+}
+
+func TestASidecarRemovesAMarkerThatItLeft(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.steps.fail(errOutage, func(s step) bool { return s.op == "delete" && strings.Contains(s.key, "collecting-") })
+	requireCode(t, codes.DataLoss, errOf(r.tryCopy(r.ctx, r.requestFor([]byte("this is no record batch")))))
+	require.Len(t, r.objects(), 1)
 	r.steps.set(nil)
 	r.eventually(func(t *assert.CollectT) { assert.Empty(t, r.objects()) })
 }

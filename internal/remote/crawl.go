@@ -80,7 +80,8 @@ func (t *Tier) compare(ctx context.Context, page []segment.Objects, after, throu
 		delete(known, found.ID.Dir())
 		// A copy of ours that a delete has crossed publishes a manifest for a moment.
 		unfinished := state == metadata.CopyStarted && !found.Whole()
-		if state != metadata.DeleteStarted && (found.Deleting() || found.Published() != (state == metadata.CopyFinished) && !unfinished || t.isUnreadable(found.ID)) {
+		disagrees := found.Published() != (state == metadata.CopyFinished) && !unfinished
+		if state != metadata.DeleteStarted && (disagrees || found.Deleting() || t.marked(found) || t.isUnreadable(found.ID)) {
 			differing = append(differing, found)
 		}
 	}
@@ -94,6 +95,11 @@ func (t *Tier) compare(ctx context.Context, page []segment.Objects, after, throu
 			if found.Deleting() {
 				return t.finishOthersDelete(ctx, found.ID)
 			}
+			if t.marked(found) {
+				if err := t.options.Uploader.Unmark(ctx, found.ID); err != nil {
+					t.options.Log.Debug("a marker is left for a later pass", "error", err)
+				}
+			}
 			_, err := t.index(ctx, found.ID, record)
 			if fault.NotFound.Has(err) || t.isUnreadable(found.ID) {
 				return nil
@@ -101,6 +107,10 @@ func (t *Tier) compare(ctx context.Context, page []segment.Objects, after, throu
 			return err
 		})
 	})
+}
+
+func (t *Tier) marked(found segment.Objects) bool {
+	return !t.options.ReadOnly && t.options.Uploader.Marked(found)
 }
 
 func (t *Tier) isUnreadable(id kafka.SegmentID) bool {

@@ -101,10 +101,14 @@ func BenchmarkScale(b *testing.B) {
 			})
 			require.NoError(b, err)
 		})
-		measure("lookup", 20_000, func() {
-			_, err := meta.Find(keyOf(scalePartition(random.IntN(scalePartitions)), false), 0, random.Int64N(int64(sizes[side])))
-			require.NoError(b, err)
-		})
+		// The first lookups also pay for mapping the file's pages into the process.
+		for _, name := range []string{"first lookups", "lookup"} {
+			random := rand.New(rand.NewPCG(uint64(round), 1))
+			measure(name, 20_000, func() {
+				_, err := meta.Find(keyOf(scalePartition(random.IntN(scalePartitions)), false), 0, random.Int64N(int64(sizes[side])))
+				require.NoError(b, err)
+			})
+		}
 		measure("page of a listing", 50, func() {
 			page, err := meta.List(metadata.Query{Topic: "t", Partition: new(random.Int32N(scalePartitions))})
 			require.NoError(b, err)
@@ -117,7 +121,7 @@ func BenchmarkScale(b *testing.B) {
 		tier.Close()
 		require.NoError(b, meta.Close())
 	}
-	for _, name := range []string{"start-up", "lookup", "page of a listing", "idle pass"} {
+	for _, name := range []string{"start-up", "first lookups", "lookup", "page of a listing", "idle pass"} {
 		small, large := slices.Sorted(slices.Values(medians[name][0]))[4], slices.Sorted(slices.Values(medians[name][1]))[4]
 		fmt.Printf("%-18s %12v with 100,000 %12v with 1,000,000   ratio %.2f\n", name, small, large, float64(large)/float64(small))
 	}

@@ -79,6 +79,14 @@ func (up Uploader) Collect(ctx context.Context, id kafka.SegmentID) (removed boo
 	return removed, remove(ctx, bucket, id, marker)
 }
 
+// Marked reports whether a listing shows the uploader's own marker.
+func (up Uploader) Marked(found Objects) bool { return found.has(collectingPrefix + up.ID.String()) }
+
+// Unmark removes that marker, which a Collect that was cut short has left.
+func (up Uploader) Unmark(ctx context.Context, id kafka.SegmentID) error {
+	return remove(ctx, up.Bucket, id, collectingPrefix+up.ID.String())
+}
+
 // Scraps returns the markers that outlived their work, but for that of a delete.
 func (o Objects) Scraps() []store.Object {
 	var scraps []store.Object

@@ -168,8 +168,8 @@ func (u *upload) startAgain(ctx context.Context, cause error) error {
 
 func (u *upload) blocked(ctx context.Context, found Objects) error {
 	// Our own marker is that of work which has ended, since work on a segment takes turns.
-	if own := collectingPrefix + u.ID.String(); found.has(own) {
-		if err := remove(ctx, u.Bucket, u.id, own); err != nil {
+	if u.Marked(found) {
+		if err := u.Unmark(ctx, u.id); err != nil {
 			return err
 		}
 		return fault.Unavailable.Errorf("a clean-up of segment %s was cut short: %w", u.id, ErrAgain)
