@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -75,6 +76,18 @@ func TestADamagedLogIsOfflineAloneUntilItIsAdopted(t *testing.T) {
 	r.produce("good", hundred(1))
 	assert.Equal(t, [2]int64{0, 100}, r.adopt("bad"))
 	r.requireRecords("bad", 0, 0, 100)
+}
+
+func TestAHealthWatchDoesNotHoldUpShutdown(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "shutdown.timeout.ms=3600000")
+	conn := r.dial()
+	defer conn.Close()
+	watch, err := healthpb.NewHealthClient(conn).Watch(r.ctx, &healthpb.HealthCheckRequest{})
+	require.NoError(t, err)
+	require.NoError(t, errOf(watch.Recv()))
+	r.restart("shutdown.timeout.ms=1000")
+	require.NoError(t, r.ctx.Err())
 }
 
 func TestADataDirServesOneSidecar(t *testing.T) {

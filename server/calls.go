@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -41,8 +42,16 @@ func (s *sidecar) serverOptions() []grpc.ServerOption {
 		}),
 		grpc.ChainStreamInterceptor(func(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 			return s.call(info.FullMethod, func() error {
-				defer s.streams.Add(-1)
-				if s.streams.Add(1) > maxStreams {
+				// Watching health needs no certificate, so it must not crowd out the rest.
+				streams := &s.streams
+				if info.FullMethod == healthpb.Health_Watch_FullMethodName {
+					streams = &s.watches
+					ctx, cancel := s.untilShutdown(stream.Context())
+					defer cancel()
+					stream = boundStream{stream, ctx}
+				}
+				defer streams.Add(-1)
+				if streams.Add(1) > maxStreams {
 					return fault.Exhausted.Errorf("the sidecar serves at most %d streaming calls at once", maxStreams)
 				}
 				return handler(server, stream)
@@ -50,6 +59,13 @@ func (s *sidecar) serverOptions() []grpc.ServerOption {
 		}),
 	}
 }
+
+type boundStream struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (s boundStream) Context() context.Context { return s.ctx }
 
 // call gives a handler's error its status code, and counts it.
 func (s *sidecar) call(method string, handler func() error) error {

@@ -54,6 +54,7 @@ type sidecar struct {
 	stopping context.Context
 	ready    atomic.Bool
 	streams  atomic.Int64
+	watches  atomic.Int64
 	closers  []func() error
 }
 

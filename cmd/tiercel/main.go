@@ -53,7 +53,24 @@ func newRootCommand() *cobra.Command {
 	addGroup(root, "Work on the store:", newVerifyCommand(), newGCCommand(), newRestoreCommand())
 	addGroup(root, "Work on local files:", newDumpLogCommand(), newDowngradeCommand(), newKeyringCommand())
 	root.AddCommand(newVersionCommand())
+	addExamplesToBuiltIns(root)
 	return root
+}
+
+func addExamplesToBuiltIns(root *cobra.Command) {
+	root.InitDefaultHelpCmd()
+	root.InitDefaultCompletionCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "help":
+			cmd.Example = "  tiercel help segments list"
+		case "completion":
+			cmd.Example = "  source <(tiercel completion bash)"
+			for _, shell := range cmd.Commands() {
+				shell.Example = "  tiercel completion " + shell.Name() + " > tiercel." + shell.Name()
+			}
+		}
+	}
 }
 
 func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {

@@ -78,9 +78,13 @@ func parseInteger(text string) (int64, error) {
 }
 
 func number(noun string, low, high int64, read func(string) (int64, error), store func(*Config, int64)) field {
-	want := fmt.Sprintf("%s from %s to %s", noun, formatSize(low), formatSize(high))
+	format := formatSize
+	if noun != "a size" {
+		format = func(n int64) string { return strconv.FormatInt(n, 10) }
+	}
+	want := fmt.Sprintf("%s from %s to %s", noun, format(low), format(high))
 	if high == math.MaxInt64 {
-		want = fmt.Sprintf("%s from %s to 2^63-1", noun, formatSize(low))
+		want = fmt.Sprintf("%s from %s to 2^63-1", noun, format(low))
 	}
 	return field{
 		want:    want,

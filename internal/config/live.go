@@ -91,17 +91,6 @@ func (l *Live) AlteredTopics() []string {
 	return slices.Sorted(maps.Keys(l.current.Load().altered.Topics))
 }
 
-// TopicWith returns what a topic's settings would be if its overrides were
-// these. Local retention above the total is capped, since the overrides may
-// come from a sidecar with other defaults.
-func (l *Live) TopicWith(name string, overrides map[string]string) (Topic, error) {
-	parsed, err := applyChanges(true, nil, overrides, nil)
-	if err != nil {
-		return Topic{}, fmt.Errorf("topic %.260q: %w", name, err)
-	}
-	return view{static: l.static, broker: l.current.Load().altered.Broker, topic: parsed}.topicSettings(), nil
-}
-
 // OnChange has listener called after each change, before Alter returns. Calls
 // never overlap. A listener may read the settings, but not alter them.
 func (l *Live) OnChange(listener func()) {

@@ -119,12 +119,6 @@ func TestLocalRetentionNeverPassesTheTotal(t *testing.T) {
 	live = openLive(t, dir, "log.retention.ms=700")
 	assert.EqualValues(t, 700, live.Topic("own").LocalRetentionMs)
 	alter(t, live, "own", values{"segment.ms": "1"})
-
-	topic, err := live.TopicWith("own", values{"retention.ms": "50", "local.retention.ms": "60"})
-	require.NoError(t, err)
-	assert.Equal(t, []int64{50, 50, 7 * 24 * hourMs}, []int64{topic.RetentionMs, topic.LocalRetentionMs, topic.SegmentMs})
-	_, err = live.TopicWith("own", values{"retention.ms": "soon"})
-	assert.ErrorIs(t, err, ErrInvalid)
 }
 
 func TestAnUnreadableFileStopsStartUp(t *testing.T) {

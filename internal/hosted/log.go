@@ -83,6 +83,8 @@ func (l *Log) segments() []localog.SegmentInfo {
 	return segments
 }
 
+func (l *Log) offline() bool { return l.Local.Err() != nil }
+
 func (l *Log) removed() bool { return l.stopped.Err() != nil }
 
 // pass goes on to each step even if the one before failed, so that retention
@@ -117,7 +119,7 @@ func (l *Log) inTurn(ctx context.Context, work func(context.Context) error) erro
 
 // watch is the work that must not wait for a long copy.
 func (l *Log) watch(ctx context.Context) error {
-	if hosted, _ := l.logs.Hosted(l.Partition); hosted != l || l.Local.Err() != nil || l.logs.Tier.ReadOnly() {
+	if c := l.claim.Load(); c.State == nil || c.Lost || l.offline() || l.logs.Tier.ReadOnly() {
 		return nil
 	}
 	_, err := l.Local.RollIfDue()

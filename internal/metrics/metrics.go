@@ -74,6 +74,7 @@ func New() *Metrics {
 	factory.NewGauge(prometheus.GaugeOpts{
 		Name: "tiercel_build_info", Help: "Always 1.", ConstLabels: prometheus.Labels{"version": version.String()},
 	}).Set(1)
+	m.Fetched(0, 0)
 	return m
 }
 

@@ -2,7 +2,6 @@ package tiercel.kafka;
 
 import com.google.protobuf.ByteString;
 import com.google.protobuf.UnsafeByteOperations;
-import io.grpc.Status;
 import io.grpc.StatusException;
 import java.io.IOException;
 import java.io.InputStream;
@@ -10,17 +9,14 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.function.Function;
 import org.apache.kafka.server.log.remote.storage.LogSegmentData;
-import tiercel.v1.AdminServiceGrpc;
 import tiercel.v1.CopySegmentRequest;
 import tiercel.v1.CopySegmentResponse;
-import tiercel.v1.GetStatusRequest;
 import tiercel.v1.IndexData;
 import tiercel.v1.IndexType;
 import tiercel.v1.RemoteLogSegmentMetadata;
 import tiercel.v1.RemoteLogSegmentState;
 import tiercel.v1.SegmentIndex;
 import tiercel.v1.SegmentServiceGrpc;
-import tiercel.v1.StoreStatus;
 import tiercel.v1.UploadSegmentRequest;
 
 /** The copy of one segment. Every attempt has the same id, so the sidecar can resume it. */
@@ -52,31 +48,14 @@ final class Copy {
         retry.run(
             () -> {
               // On every attempt: a restarted sidecar may have lost its settings.
-              refuseDefaultStore();
+              sidecar.refuseDefaultStore(
+                  settings.copyTimeout(), "Kafka would delete the only safe copy");
               return settings.sharedDisk() ? byPath() : byUpload();
             });
     if (stored.getState() != RemoteLogSegmentState.REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED
         || !stored.getRemoteLogSegmentId().equals(metadata.getRemoteLogSegmentId())
         || stored.getSegmentSizeInBytes() != metadata.getSegmentSizeInBytes()) {
       throw Failures.broken("the call ended without saying that this segment is stored whole");
-    }
-  }
-
-  private void refuseDefaultStore() throws StatusException, InterruptedException {
-    var request = GetStatusRequest.newBuilder().setPageSize(1).build();
-    var status =
-        sidecar.ask(AdminServiceGrpc.getGetStatusMethod(), request, settings.copyTimeout());
-    if (!status.hasStore()) {
-      throw Failures.broken("the status names no store");
-    }
-    StoreStatus store = status.getStore();
-    if (store.getIsDefault()) {
-      throw Status.FAILED_PRECONDITION
-          .withDescription(
-              "the sidecar is on its default store, "
-                  + store.getUrl()
-                  + ", and Kafka would delete the only safe copy; set the sidecar's store.url")
-          .asException();
     }
   }
 

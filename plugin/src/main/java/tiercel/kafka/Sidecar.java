@@ -24,6 +24,9 @@ import java.util.concurrent.TimeUnit;
 import org.apache.kafka.common.config.ConfigException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
+import tiercel.v1.AdminServiceGrpc;
+import tiercel.v1.GetStatusRequest;
+import tiercel.v1.StoreStatus;
 
 /** The connection to the sidecar: made on first use, and anew when the TLS files change. */
 final class Sidecar implements AutoCloseable {
@@ -154,5 +157,23 @@ final class Sidecar implements AutoCloseable {
       Thread.currentThread().interrupt();
     }
     loop.shutdownGracefully(0, 5, TimeUnit.SECONDS);
+  }
+
+  /** Fails if the sidecar has no store.url, saying what going on would do. */
+  void refuseDefaultStore(Duration timeout, String harm)
+      throws StatusException, InterruptedException {
+    var request = GetStatusRequest.newBuilder().setPageSize(1).build();
+    var status = ask(AdminServiceGrpc.getGetStatusMethod(), request, timeout);
+    if (!status.hasStore()) {
+      throw Failures.broken("the status names no store");
+    }
+    StoreStatus store = status.getStore();
+    if (store.getIsDefault()) {
+      throw Status.FAILED_PRECONDITION
+          .withDescription(
+              "the sidecar is on its default store, %s, and %s; set the sidecar's store.url"
+                  .formatted(store.getUrl(), harm))
+          .asException();
+    }
   }
 }

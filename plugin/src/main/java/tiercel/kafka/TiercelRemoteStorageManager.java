@@ -126,11 +126,18 @@ public final class TiercelRemoteStorageManager implements RemoteStorageManager {
     Duration timeout = settings.requestTimeout();
     Long gaveUpAt = deleteGaveUpAt;
     boolean away = gaveUpAt != null && System.nanoTime() - gaveUpAt < timeout.toNanos();
+    Duration patience = away ? BRIEF_PATIENCE : timeout;
     try {
-      new Retry(sidecar, away ? BRIEF_PATIENCE : timeout)
-          .run(() -> sidecar.ask(SegmentServiceGrpc.getDeleteSegmentMethod(), request, timeout));
+      new Retry(sidecar, patience)
+          .run(
+              () -> {
+                // A sidecar that answers this is not hung, and gets its time for the delete.
+                sidecar.refuseDefaultStore(patience, "the segment would stay in the real one");
+                return sidecar.ask(SegmentServiceGrpc.getDeleteSegmentMethod(), request, timeout);
+              });
     } catch (StatusException e) {
-      if (Failures.isTransient(e.getStatus())) {
+      if (Failures.isTransient(e.getStatus())
+          || e.getStatus().getCode() == Status.Code.DEADLINE_EXCEEDED) {
         deleteGaveUpAt = System.nanoTime();
       }
       throw e;

@@ -78,6 +78,13 @@ class ConnectionTest extends PluginFixture {
   }
 
   @Test
+  void aDeleteIsRefusedOnTheDefaultStore() {
+    sidecar.defaultStore = true;
+    assertFails("default store", () -> plugin.deleteLogSegmentData(segment));
+    assertEquals(0, sidecar.deletes.size());
+  }
+
+  @Test
   void aStalledDeleteTimesOut() throws Exception {
     configure("request.timeout.ms=2000");
     sidecar.onDelete = sidecar::stall;
