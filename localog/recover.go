@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/tiercel/tiercel/localog/batch"
+	"github.com/tiercel/tiercel/localog/internal/index"
 )
 
 // recovery is the state of opening a log. It changes no log file until all of them have been judged.
@@ -222,7 +223,11 @@ func (r *recovery) trim() error {
 			return err
 		}
 	}
-	return r.fitIndexes(s, s.Size)
+	if err := r.fitIndexes(s, s.Size); !errors.Is(err, index.ErrDamaged) {
+		return err
+	}
+	// The indexes come from the log, whose base offsets no CRC covers.
+	return &CorruptError{s.file.Path(), 0, fmt.Sprintf("offset %d is too far from the segment's base", s.Next-1)}
 }
 
 // resume makes what was found durable, and clears away the rest.
