@@ -60,10 +60,6 @@ type GCReport struct {
 }
 
 const (
-	// Copies heed a collector's marker for markerLifetime.
-	collectingPrefix = "collecting-"
-	markerLifetime   = time.Hour
-
 	probePrefix = "!probe/"
 	// probeLifetime is how long a starting sidecar is given to finish its probe.
 	probeLifetime = 5 * time.Second
@@ -207,7 +203,7 @@ func (c *collector) collectSegment(ctx context.Context, id kafka.SegmentID) erro
 	// Another collector's marker is all that keeps a copy from succeeding just
 	// before that collector removes it.
 	for name, object := range found.ByName {
-		if strings.HasPrefix(name, collectingPrefix) && time.Since(object.Modified) < markerLifetime {
+		if strings.HasPrefix(name, segment.CollectingPrefix) && time.Since(object.Modified) < segment.MarkerLifetime {
 			delete(found.ByName, name)
 			c.add(&c.report.Recent, Leftover{Key: object.Key, Kind: Scraps, Objects: 1, Bytes: object.Size, TouchedMs: object.Modified.UnixMilli()})
 		}

@@ -223,7 +223,7 @@ func TestGCKeepsACollectorsMarkerAsLongAsCopiesHeedIt(t *testing.T) {
 	src, id := sourceOf(events, batches(0, 0, 2))
 	_, err := segment.Collect(t.Context(), killedAfter(r.writable, 1), id)
 	require.Error(t, err)
-	r.age(markerLifetime - 5*time.Minute)
+	r.age(segment.MarkerLifetime - 5*time.Minute)
 	require.Len(t, r.gc(0, true).Recent, 1)
 	require.ErrorContains(t, r.copy(t.Context(), r.writable, src), "examined by gc")
 	r.age(5 * time.Minute)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/fault"
 	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/source"
 	"github.com/tiercel/tiercel/localog"
 )
 
@@ -98,7 +99,7 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 	}
 	// Where the last offsets have no records, only a file's name can say where the log ends.
 	if len(files) == 0 || files[len(files)-1].next < result.LogEndOffset {
-		small[fileName(result.LogEndOffset, "log")] = nil
+		small[source.FileName(result.LogEndOffset, "log")] = nil
 	}
 	var names []string
 	for _, f := range files {

@@ -6,7 +6,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"hash/crc32"
 	"io"
 	"os"
@@ -14,6 +13,7 @@ import (
 	"github.com/tiercel/tiercel/internal/fault"
 	"github.com/tiercel/tiercel/internal/kafka"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/source"
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
@@ -41,8 +41,6 @@ type logFile struct {
 }
 
 func (f *logFile) size() int64 { return f.end - f.start }
-
-func fileName(offset int64, suffix string) string { return fmt.Sprintf("%020d.%s", offset, suffix) }
 
 // restoreRun returns nil for a run that compaction has left no batch of.
 func (s *Store) restoreRun(ctx context.Context, work *workspace, r run, first bool, done *meter) (*logFile, error) {
@@ -162,7 +160,7 @@ func (f *logFile) onBatch(_ int64, h batch.Header) error {
 // write notes the checksum of each chunk beside the log, which is how a later run
 // tells what it can keep. Neither file needs a sync for that.
 func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Reader, done *meter) (err error) {
-	f.names = []string{fileName(f.base, "log")}
+	f.names = []string{source.FileName(f.base, "log")}
 	log, err := os.OpenFile(work.path(f.names[0]), os.O_RDWR|os.O_CREATE|os.O_APPEND, fileMode)
 	if err != nil {
 		return err

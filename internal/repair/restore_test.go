@@ -241,7 +241,7 @@ func TestRestoreKeepsOnlyIndexesThatAreRight(t *testing.T) {
 			r.put(log, c.indexes...)
 			_, files := r.restore(RestoreOptions{FromOffset: &c.from, ToOffset: &c.to}, log[c.from*size:(c.to+1)*size])
 			require.Equal(t, c.want, strings.Join(segmentFiles(files), " "))
-			require.Equal(t, string(c.aborts), files[fileName(c.from, "txnindex")])
+			require.Equal(t, string(c.aborts), files[source.FileName(c.from, "txnindex")])
 		})
 	}
 }
@@ -368,7 +368,7 @@ func TestRestoreResumesAfterKillAndChecksWhatItKeeps(t *testing.T) {
 	child.Stdout = os.Stderr
 	require.NoError(t, child.Start())
 	work := workspaceOf(to)
-	partial := work.path(fileName(0, "log"))
+	partial := work.path(source.FileName(0, "log"))
 	assert.Eventually(t, func() bool {
 		info, err := os.Stat(partial)
 		return err == nil && info.Size() > 1500

@@ -26,9 +26,9 @@ const (
 	uploadingName = "uploading"
 	// deletingName says that a caller has deleted the segment.
 	deletingName = "deleting"
-	// collectingPrefix starts a marker that only holds off copies while its
+	// CollectingPrefix starts a marker that only holds off copies while its
 	// writer decides whether there is anything to remove.
-	collectingPrefix = "collecting-"
+	CollectingPrefix = "collecting-"
 )
 
 // Objects is what the bucket holds in one segment's directory.
@@ -44,7 +44,7 @@ func ParseKey(key string) (id kafka.SegmentID, name string, ok bool) {
 	switch name = key[cut:]; name {
 	case DataName, IndexesName, ManifestName, uploadingName, deletingName:
 	default:
-		token, isMarker := strings.CutPrefix(name, collectingPrefix)
+		token, isMarker := strings.CutPrefix(name, CollectingPrefix)
 		if _, err := kafka.ParseID(token); !isMarker || err != nil {
 			return id, name, false
 		}
@@ -70,7 +70,7 @@ func (o Objects) Deleting() bool { return o.has(deletingName) }
 // blocksCopy reports whether a removal may be running.
 func (o Objects) blocksCopy() bool {
 	for name, object := range o.ByName {
-		if strings.HasPrefix(name, collectingPrefix) && time.Since(object.Modified) < markerLifetime {
+		if strings.HasPrefix(name, CollectingPrefix) && time.Since(object.Modified) < MarkerLifetime {
 			return true
 		}
 	}

@@ -14,7 +14,8 @@ import (
 const (
 	// removalTimeout ends a removal long before copies stop heeding its marker.
 	removalTimeout = 10 * time.Minute
-	markerLifetime = time.Hour
+	// MarkerLifetime is how long a collecting marker holds off copies.
+	MarkerLifetime = time.Hour
 )
 
 var markerContent = []byte(`{"version":1}` + "\n")
@@ -58,7 +59,7 @@ func (up Uploader) Collect(ctx context.Context, id kafka.SegmentID) (removed boo
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
 	// A copy that publishes after the look below sees this marker, and fails.
-	marker := collectingPrefix + cmp.Or(up.ID, kafka.NewID()).String()
+	marker := CollectingPrefix + cmp.Or(up.ID, kafka.NewID()).String()
 	if err := mark(ctx, bucket, id, marker); err != nil {
 		return false, err
 	}
@@ -80,18 +81,18 @@ func (up Uploader) Collect(ctx context.Context, id kafka.SegmentID) (removed boo
 }
 
 // Marked reports whether a listing shows the uploader's own marker.
-func (up Uploader) Marked(found Objects) bool { return found.has(collectingPrefix + up.ID.String()) }
+func (up Uploader) Marked(found Objects) bool { return found.has(CollectingPrefix + up.ID.String()) }
 
 // Unmark removes that marker, which a Collect that was cut short has left.
 func (up Uploader) Unmark(ctx context.Context, id kafka.SegmentID) error {
-	return remove(ctx, up.Bucket, id, collectingPrefix+up.ID.String())
+	return remove(ctx, up.Bucket, id, CollectingPrefix+up.ID.String())
 }
 
 // Scraps returns the markers that outlived their work, but for that of a delete.
 func (o Objects) Scraps() []store.Object {
 	var scraps []store.Object
 	for name, object := range o.ByName {
-		if name == uploadingName || strings.HasPrefix(name, collectingPrefix) {
+		if name == uploadingName || strings.HasPrefix(name, CollectingPrefix) {
 			scraps = append(scraps, object)
 		}
 	}

@@ -206,7 +206,7 @@ func TestAnyPlanStaysWithinTheLimitsOfS3(t *testing.T) {
 
 func TestOnlyOurOwnKeysAreRecognised(t *testing.T) {
 	dir := testID.Dir()
-	for _, name := range []string{DataName, IndexesName, ManifestName, deletingName, uploadingName, collectingPrefix + testID.ID.String()} {
+	for _, name := range []string{DataName, IndexesName, ManifestName, deletingName, uploadingName, CollectingPrefix + testID.ID.String()} {
 		id, _, ok := ParseKey(dir + name)
 		assert.True(t, ok && id == testID, name)
 	}
