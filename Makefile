@@ -3,6 +3,8 @@ SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 export PATH := $(PATH):$(CURDIR)/.tools/env/bin
 export TIERCEL_TEST_SKIPS := $(CURDIR)/.tools/skipped.txt
+# Its cache holds absolute paths, and so gives false findings when two checkouts share it.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/golangci-lint
 
 # The race detector needs a C compiler.
 RACE := $(if $(shell command -v "$$(go env CC)"),-race)
