@@ -41,7 +41,8 @@ type checkpoint struct {
 // survives is true, so it tells damage from a torn tail past the recovery point.
 type syncMark struct {
 	Generation int64
-	Offset     int64 // every record below it was synced
+	Offset     int64  // every record below it was synced
+	LastCRC    uint32 // of the batch that ends there
 }
 
 func encodeBlock(value any) []byte {
@@ -67,30 +68,30 @@ func decodeBlock(block []byte, value any) (ok bool) {
 	return err == nil
 }
 
-// parseCheckpoint also returns the offset below which every record is known to have been synced.
-func parseCheckpoint(content []byte) (newest checkpoint, syncedOffset int64, err error) {
+// parseCheckpoint also returns the furthest point that is known to have been synced.
+func parseCheckpoint(content []byte) (newest checkpoint, synced syncMark, err error) {
 	if len(content) != checkpointBytes {
-		return newest, 0, fmt.Errorf("it has %d bytes, not %d", len(content), checkpointBytes)
+		return newest, synced, fmt.Errorf("it has %d bytes, not %d", len(content), checkpointBytes)
 	}
 	found := false
 	for _, block := range [][]byte{content, content[blockBytes:]} {
 		var c checkpoint
 		if version := blockVersion(block); version > checkpointVersion {
-			return newest, 0, fmt.Errorf("format version %d is newer than this release's %d", version, checkpointVersion)
+			return newest, synced, fmt.Errorf("format version %d is newer than this release's %d", version, checkpointVersion)
 		}
 		if decodeBlock(block, &c) && c.plausible() && (!found || c.Sequence > newest.Sequence) {
 			newest, found = c, true
 		}
 	}
 	if !found {
-		return newest, 0, errors.New("neither copy of the checkpoint is sound")
+		return newest, synced, errors.New("neither copy of the checkpoint is sound")
 	}
-	syncedOffset = newest.Tip.Next
+	synced = syncMark{newest.Generation, newest.Tip.Next, newest.Tip.LastCRC}
 	var mark syncMark
-	if decodeBlock(content[markBlock*blockBytes:], &mark) && mark.Generation == newest.Generation {
-		syncedOffset = max(syncedOffset, mark.Offset)
+	if decodeBlock(content[markBlock*blockBytes:], &mark) && mark.Generation == newest.Generation && mark.Offset > synced.Offset {
+		synced = mark
 	}
-	return newest, syncedOffset, nil
+	return newest, synced, nil
 }
 
 func (c checkpoint) plausible() bool {
@@ -99,26 +100,26 @@ func (c checkpoint) plausible() bool {
 }
 
 // readCheckpoint returns nil if the directory has none.
-func (e *env) readCheckpoint(dir string) (c *checkpoint, syncedOffset int64, err error) {
+func (e *env) readCheckpoint(dir string) (c *checkpoint, synced syncMark, err error) {
 	path := filepath.Join(dir, checkpointFile)
 	content, err := e.pool.ReadFile(path, maxTextBytes)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, 0, nil
+		return nil, synced, nil
 	} else if err != nil {
-		return nil, 0, err
+		return nil, synced, err
 	}
-	newest, syncedOffset, err := parseCheckpoint(content)
+	newest, synced, err := parseCheckpoint(content)
 	if err != nil {
-		return nil, 0, &CorruptError{Path: path, Reason: err.Error()}
+		return nil, synced, &CorruptError{Path: path, Reason: err.Error()}
 	}
-	return &newest, syncedOffset, nil
+	return &newest, synced, nil
 }
 
-func (e *env) createCheckpoint(dir string, c checkpoint, syncedOffset int64) error {
+func (e *env) createCheckpoint(dir string, c checkpoint, synced syncMark) error {
 	content := make([]byte, checkpointBytes)
 	copy(content, encodeBlock(c))
 	copy(content[blockBytes:], encodeBlock(c))
-	copy(content[markBlock*blockBytes:], encodeBlock(syncMark{c.Generation, syncedOffset}))
+	copy(content[markBlock*blockBytes:], encodeBlock(synced))
 	return e.pool.ReplaceFile(filepath.Join(dir, checkpointFile), content)
 }
 

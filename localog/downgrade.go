@@ -138,7 +138,7 @@ func (e *env) appendCuts(ctx context.Context, cuts []cut, s *segment) ([]cut, er
 
 // finishDowngrade moves the recovery point off the segments that were split, and ends the journal.
 func (e *env) finishDowngrade(dir string, cuts []cut) error {
-	point, syncedOffset, err := e.readCheckpoint(dir)
+	point, synced, err := e.readCheckpoint(dir)
 	if err != nil {
 		return err
 	}
@@ -149,7 +149,7 @@ func (e *env) finishDowngrade(dir string, cuts []cut) error {
 			}
 		}
 		point.Contiguous = false
-		if err := e.createCheckpoint(dir, *point, syncedOffset); err != nil {
+		if err := e.createCheckpoint(dir, *point, synced); err != nil {
 			return err
 		}
 	}

@@ -110,9 +110,9 @@ func FuzzCheckpoint(f *testing.F) {
 		copy(content, block)
 		sum := crc32.Checksum(content[:len(seed)-4], castagnoli)
 		copy(content[len(seed)-4:], []byte{byte(sum >> 24), byte(sum >> 16), byte(sum >> 8), byte(sum)})
-		if c, syncedOffset, err := parseCheckpoint(content); err == nil {
+		if c, mark, err := parseCheckpoint(content); err == nil {
 			require.True(t, c.plausible())
-			require.GreaterOrEqual(t, syncedOffset, c.Tip.Next)
+			require.GreaterOrEqual(t, mark.Offset, c.Tip.Next)
 		}
 	})
 }

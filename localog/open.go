@@ -80,7 +80,7 @@ func (e *env) initialize(dir string, origin Origin) error {
 			return err
 		}
 	}
-	return e.createCheckpoint(dir, restartPoint(0, origin), 0)
+	return e.createCheckpoint(dir, restartPoint(0, origin), syncMark{})
 }
 
 func restartPoint(generation int64, origin Origin) checkpoint {

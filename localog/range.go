@@ -17,17 +17,19 @@ import (
 // and stays readable if its segment is released. It fails with [ErrOutOfRange]
 // once its segment is truncated, and with [ErrClosed] once the log is closed.
 //
-// Read and WriteTo check every CRC, and share one position. ReadAt and SendTo
+// Read and WriteTo check every CRC and offset, and share one position. ReadAt and SendTo
 // check nothing. Only ReadAt may be called concurrently.
 type Range struct {
 	log               *Log
 	segment           *segment // nil if the range is empty
 	start, size, next int64
+	segmentSize       int64 // when the range was found
 	closed            atomic.Bool
 
-	consumed int64
-	scanner  batch.Scanner
-	err      error
+	consumed      int64
+	scannedOffset int64 // the offset after the last header that the scanner saw
+	scanner       batch.Scanner
+	err           error
 }
 
 // Size returns the number of bytes.
@@ -101,6 +103,15 @@ func (r *Range) Read(p []byte) (int, error) {
 	}
 	r.consumed += int64(n)
 	return n, r.err
+}
+
+func (r *Range) checkOffset(position int64, h batch.Header) error {
+	after := r.scannedOffset
+	r.scannedOffset = h.LastOffset() + 1
+	if h.LastOffset() >= r.next {
+		return raised(r.segment.file, r.start+position, &h, r.next)
+	}
+	return r.explain(checkNotRaised(r.segment.file, r.start+position, r.segmentSize, &h, after), position)
 }
 
 // WriteTo implements [io.WriterTo]. It reads as Read does, through a reused buffer.

@@ -82,6 +82,7 @@ func (r *Range) resolve(c *cursor, bound int64, opts ReadOptions) error {
 		return nil
 	}
 	r.start, r.size, r.next = start, first.Size, first.LastOffset()+1
+	r.segmentSize, r.scannedOffset, r.scanner.OnBatch = c.Size, first.BaseOffset, r.checkOffset
 	if first.Size >= limit {
 		return nil
 	}
@@ -162,6 +163,9 @@ func (c *cursor) findRecord(timestamp, firstTimestamp, from int64) (batch.Record
 	for ; err == nil && !c.atEnd(); err = c.step() {
 		if c.header.MaxTimestamp < timestamp {
 			continue
+		}
+		if err := c.checkOffset(); err != nil {
+			return batch.Record{}, err
 		}
 		b, err := c.readBatch()
 		if err != nil {

@@ -14,7 +14,7 @@ type recovery struct {
 	*Log
 	found       listing
 	point       *checkpoint // nil in a directory that only Kafka has had
-	knownSynced int64       // every record below this offset was once durable
+	knownSynced syncMark    // every record before it was once durable
 	lastNamed   int64       // the base of the last segment with a ".log" name
 	torn        *CorruptError
 	orphans     []string     // segments that do not follow on from what survived
@@ -186,9 +186,15 @@ func (r *recovery) scanTail(s *segment, size int64) error {
 	if s.Size == size {
 		return nil
 	}
-	err := r.scan(s, size, func(h *batch.Header) { r.seenEpochs, _ = withEpoch(r.seenEpochs, h.LeaderEpoch, h.BaseOffset) })
+	err := r.scan(s, size, func(h *batch.Header) error {
+		if r.knownSynced.contradicts(h, s.Next) {
+			return raised(s.file, s.Size, h, r.knownSynced.Offset)
+		}
+		r.seenEpochs, _ = withEpoch(r.seenEpochs, h.LeaderEpoch, h.BaseOffset)
+		return nil
+	})
 	damage, ok := errors.AsType[*CorruptError](err)
-	if !ok || s.base < r.lastNamed || s.Next < r.knownSynced {
+	if !ok || s.base < r.lastNamed || s.Next < r.knownSynced.Offset {
 		return err
 	}
 	if r.point == nil || size-s.Size > r.limits.recoveryBytes {
@@ -202,8 +208,8 @@ func (r *recovery) scanTail(s *segment, size int64) error {
 }
 
 func (r *recovery) checkNothingLost() error {
-	if s := r.active(); s.Next < r.knownSynced {
-		return missing(s, r.knownSynced)
+	if s := r.active(); s.Next < r.knownSynced.Offset {
+		return missing(s, r.knownSynced.Offset)
 	}
 	return nil
 }
@@ -240,7 +246,7 @@ func (r *recovery) resume() error {
 	if r.point == nil {
 		l.saved = restartPoint(0, Origin{FirstOffset: l.segments[0].base, StartOffset: l.segments[0].base})
 		l.saved.Restarting = false
-		if err := l.createCheckpoint(l.dir, l.saved, 0); err != nil {
+		if err := l.createCheckpoint(l.dir, l.saved, syncMark{}); err != nil {
 			return err
 		}
 	}

@@ -60,7 +60,7 @@ func verifyBatchAt(file *files.File, position, size int64) error {
 }
 
 // scan takes in the batches from the segment's tip to a position. On damage, the tip is just before it.
-func (l *Log) scan(s *segment, end int64, each func(*batch.Header)) error {
+func (l *Log) scan(s *segment, end int64, admit func(*batch.Header) error) error {
 	const rebuildSpillEntries = 64 << 10
 	interval := l.Config().IndexIntervalBytes
 	read, err := scanFile(s.file, s.Size, end, func(position int64, h *batch.Header) error {
@@ -70,10 +70,15 @@ func (l *Log) scan(s *segment, end int64, each func(*batch.Header)) error {
 		if !s.offsets.Wide && !s.reaches(h.LastOffset()) {
 			return &CorruptError{s.file.Path(), position, fmt.Sprintf("offset %d is too far from the segment's base", h.LastOffset())}
 		}
-		s.track(h, interval)
-		if each != nil {
-			each(h)
+		if err := checkNotRaised(s.file, position, end, h, s.Next); err != nil {
+			return err
 		}
+		if admit != nil {
+			if err := admit(h); err != nil {
+				return err
+			}
+		}
+		s.track(h, interval)
 		return errors.Join(s.offsets.Spill(rebuildSpillEntries), s.times.Spill(rebuildSpillEntries))
 	})
 	l.scanned.Add(read)

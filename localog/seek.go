@@ -23,6 +23,7 @@ type cursor struct {
 	position int64        // of the current batch; Size at the end
 	header   batch.Header // of the current batch
 	next     int64        // the offset after the batch before, where that was seen
+	indexed  int64        // the position of the last batch whose offset the index confirmed
 
 	doubt     bool // an index and the log disagreed
 	sawDamage bool // and the log was at fault
@@ -103,7 +104,19 @@ func (c *cursor) try(e index.Entry) (ok bool, err error) {
 	} else if err != nil {
 		return false, nil //nolint:nilerr // if the fault is the log's, walking up to it will say so
 	}
-	return c.header.LastOffset() == e.Key, nil
+	if c.header.LastOffset() != e.Key {
+		return false, nil
+	}
+	c.indexed = e.Value
+	return true, nil
+}
+
+// checkOffset makes sure that damage has not raised the current batch's offset.
+func (c *cursor) checkOffset() error {
+	if c.position > 0 && c.position == c.indexed {
+		return nil
+	}
+	return checkNotRaised(c.file, c.position, c.Size, &c.header, c.next)
 }
 
 // jump moves to the last indexed batch that q selects, or to one before it.
@@ -145,26 +158,16 @@ func (c *cursor) seekOffset(offset int64) error {
 		previous = c.position
 		return true
 	})
-	if err != nil || c.atEnd() || c.header.BaseOffset <= offset {
+	if err != nil || c.atEnd() {
 		return err
 	}
-	return c.checkGap(previous)
-}
-
-// checkGap makes sure that compaction, not damage, left a gap before the current batch.
-func (c *cursor) checkGap(previous int64) error {
-	if previous >= 0 {
+	if c.header.BaseOffset > offset && previous >= 0 {
+		// Compaction left a gap, unless the batch before is damaged and holds more than it says.
 		if err := verifyBatchAt(c.file, previous, c.position-previous); err != nil {
 			return err
 		}
 	}
-	// No CRC covers a base offset, but one that is too high runs into the next batch.
-	position, next := c.position, c.next
-	if err := c.step(); err != nil {
-		return err
-	}
-	c.next = next
-	return c.moveTo(position)
+	return c.checkOffset()
 }
 
 // seekEnd moves past the last batch that ends by both a position and an offset, and sets next.

@@ -58,7 +58,7 @@ func (l *Log) syncOldest() error {
 	if sealed {
 		change = s.lastChange
 	}
-	unnamed, mark := s.unnamed, syncMark{l.saved.Generation, s.Next}
+	unnamed, mark := s.unnamed, syncMark{l.saved.Generation, s.Next, s.LastCRC}
 	l.syncing = true
 	l.mu.Unlock()
 	err := l.writeFailed(l.syncSegment(s, unnamed))
