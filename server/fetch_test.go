@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -267,4 +268,25 @@ func TestAColdFetchTakesThreeRequests(t *testing.T) {
 			assert.Equal(t, []int{1, 1, 1}, got, "offset %d", offset)
 		}
 	})
+}
+
+func TestADamagedBaseOffsetIsNeverServed(t *testing.T) {
+	t.Parallel()
+	batchBytes := hundredBytes / 25
+	r := newRig(t, "remote.storage.enable=false")
+	r.fill("t", 0, 2)
+	path := filepath.Join(r.dataDir, "logs/t-0/00000000000000000000.log")
+	sound, err := os.ReadFile(path)
+	require.NoError(t, err)
+	for i := range int64(25) {
+		for _, bit := range []byte{1, 16} {
+			damaged := slices.Clone(sound)
+			damaged[i*batchBytes+7] ^= bit
+			require.NoError(t, os.WriteFile(path, damaged, 0o600))
+			f := r.fetchOne(t, "t", 0, 0)
+			requireCode(t, codes.DataLoss, f.err, "00000000000000000000.log", "position "+itoa(i*batchBytes))
+			require.Equal(t, string(sound[:i*batchBytes]), string(f.batches))
+		}
+	}
+	require.NoError(t, os.WriteFile(path, sound, 0o600))
 }

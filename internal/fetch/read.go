@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync"
 
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/fault"
@@ -129,6 +130,9 @@ type transfer struct {
 	// until is the first offset that is not to be read from this segment.
 	until  int64
 	remote bool
+	// recheck reads a local range through the log, once. That tells a gap from a
+	// damaged offset, and names the file and the position of any damage.
+	recheck func() (sound int64, _ error)
 }
 
 // fromDisk and fromBucket report whether the read should go on to another segment.
@@ -141,9 +145,9 @@ func (t *transfer) fromDisk() (bool, error) {
 	// Appends since the log was opened may be in the range.
 	t.log.End = max(t.log.End, r.NextOffset())
 	t.source, t.end, t.until, t.room, t.full = r, r.Size(), r.NextOffset(), r.Size(), r.Size() == 0
+	t.recheck = sync.OnceValues(func() (int64, error) { return r.WriteTo(io.Discard) })
 	if err := t.pump(); errors.Is(err, batch.ErrCorrupt) || err == nil && t.position < t.end {
-		// Reading it again through the log names the file and the position.
-		_, named := r.WriteTo(io.Discard)
+		_, named := t.recheck()
 		return false, cmp.Or(named, fault.DataLoss.Errorf("%q is damaged at offset %d", t.log.hosted.Local.Dir(), t.Offset))
 	} else if err != nil {
 		return false, err
@@ -265,6 +269,11 @@ func (t *transfer) wholeBatches(data []byte) (whole int64, next batch.Header, er
 		h, err := batch.ParseHeader(rest)
 		if errors.Is(err, io.ErrUnexpectedEOF) {
 			return whole, batch.Header{}, nil
+		}
+		if at := t.position + whole; err == nil && !t.remote && at > 0 && h.BaseOffset != t.Offset {
+			if sound, err := t.recheck(); err != nil && sound < at+h.Size {
+				return whole, h, err
+			}
 		}
 		if err != nil || h.Size > int64(len(rest)) || h.BaseOffset >= t.until {
 			return whole, h, err
