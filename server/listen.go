@@ -46,6 +46,7 @@ func (l trackingListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	unpace(conn)
 	c := &connection{Conn: conn}
 	c.open, c.noteClosed = context.WithCancel(context.Background())
 	return c, nil
