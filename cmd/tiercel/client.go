@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
+	tiercelclient "github.com/tiercel/tiercel/client"
 	"github.com/tiercel/tiercel/internal/auth"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -81,7 +82,7 @@ func (c *client) dial() (*grpc.ClientConn, error) {
 		}
 		transport = credentials.NewTLS(settings)
 	}
-	return grpc.NewClient("passthrough:///sidecar",
+	return grpc.NewClient("passthrough:///sidecar", append(tiercelclient.DialOptions(),
 		grpc.WithAuthority(authority),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, address)
@@ -92,7 +93,7 @@ func (c *client) dial() (*grpc.ClientConn, error) {
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           grpcbackoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
 			MinConnectTimeout: 10 * time.Second,
-		}))
+		}))...)
 }
 
 // ping fails at once if no sidecar answers, where retry would wait for one.

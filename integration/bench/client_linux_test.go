@@ -10,12 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/encoding"
-	protocodec "google.golang.org/grpc/encoding/proto"
-	"google.golang.org/grpc/mem"
-	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/proto"
 
+	tiercelclient "github.com/tiercel/tiercel/client"
+	"github.com/tiercel/tiercel/internal/testenv"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -27,56 +24,19 @@ type client struct {
 
 var (
 	stockClient = client{"stock client", func() []grpc.DialOption { return nil }}
-	tunedClient = client{"tuned client", func() []grpc.DialOption {
-		return []grpc.DialOption{
-			grpc.WithStaticStreamWindowSize(16 * mib), grpc.WithStaticConnWindowSize(16 * mib), grpc.WithReadBufferSize(256 * kib),
-			grpc.WithDefaultCallOptions(grpc.ForceCodecV2(&reusingCodec{CodecV2: encoding.GetCodecV2(protocodec.Name)})),
-		}
-	}}
+	tunedClient = client{"client package", tiercelclient.DialOptions}
 )
 
 func (c client) dial(address string) (*grpc.ClientConn, error) {
 	return grpc.NewClient("passthrough:///"+address, append(c.options(), grpc.WithNoProxy(), grpc.WithTransportCredentials(insecure.NewCredentials()))...)
 }
 
-// reusingCodec leaves each reply's batches in one buffer, until the next reply.
-// The stock codec copies them twice, the second time to new memory.
-type reusingCodec struct {
-	encoding.CodecV2
-	buffer []byte
-}
-
-func (c *reusingCodec) Unmarshal(data mem.BufferSlice, message any) error {
-	const batchesField = 3
-	if len(c.buffer) < data.Len() {
-		c.buffer = make([]byte, data.Len())
-	}
-	var batches, others []byte
-	for rest := c.buffer[:data.CopyTo(c.buffer)]; len(rest) > 0; {
-		number, _, size := protowire.ConsumeField(rest)
-		if size < 0 {
-			return protowire.ParseError(size)
-		}
-		if number == batchesField {
-			batches, _ = protowire.ConsumeBytes(rest[protowire.SizeTag(number):])
-		} else {
-			others = append(others, rest[:size]...)
-		}
-		rest = rest[size:]
-	}
-	reply := message.(*pb.FetchResponse)
-	err := proto.Unmarshal(others, reply)
-	reply.Batches = batches
-	return err
-}
-
 // fetch makes one call, which must return data. A maxBytes of 0 leaves the limit
 // to the server.
 func fetch(ctx context.Context, conn *grpc.ClientConn, topic string, offset, maxBytes int64) (size, nextOffset int64, _ error) {
 	stream, err := startFetch(ctx, conn, topic, offset, maxBytes)
-	for err == nil {
-		var reply *pb.FetchResponse
-		if reply, err = stream.Recv(); reply.GetError() != nil {
+	for reply := new(pb.FetchResponse); err == nil; {
+		if err = stream.RecvMsg(reply); err == nil && reply.Error != nil {
 			err = errors.New(reply.Error.Message)
 		} else if err == nil {
 			size, nextOffset = size+int64(len(reply.Batches)), reply.NextOffset
@@ -96,7 +56,7 @@ func startFetch(ctx context.Context, conn *grpc.ClientConn, topic string, offset
 func (s *server) replay(c client, p partition, maxBytes int64) figures {
 	conn := s.dial(c)
 	defer conn.Close()
-	before := cpuOf(os.Getpid())
+	before := testenv.CPUTime(os.Getpid())
 	result := s.measure(p.size, func() {
 		var total, offset int64
 		for total < p.size {
@@ -106,6 +66,6 @@ func (s *server) replay(c client, p partition, maxBytes int64) figures {
 		}
 		require.Equal(s.b, p.size, total)
 	})
-	result["caller's "+cpuPerGiB] = (cpuOf(os.Getpid()) - before).Seconds() / (float64(p.size) / gib)
+	result["caller's "+cpuPerGiB] = (testenv.CPUTime(os.Getpid()) - before).Seconds() / (float64(p.size) / gib)
 	return result
 }

@@ -156,9 +156,9 @@ func (s *server) profile(address string) {
 
 // measure returns what moving size bytes costs the server.
 func (s *server) measure(size int64, work func()) figures {
-	cpu, watch := cpuOf(s.pid), startStopwatch()
+	cpu, watch := testenv.CPUTime(s.pid), startStopwatch()
 	work()
-	return watch.stop(size, cpuOf(s.pid)-cpu, peakMiB(s.pid))
+	return watch.stop(size, testenv.CPUTime(s.pid)-cpu, peakMiB(s.pid))
 }
 
 // dial returns a connection for the caller to close.

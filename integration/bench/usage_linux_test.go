@@ -27,15 +27,6 @@ func loadAverage() string {
 	return minute
 }
 
-// cpuOf reads the clock that clock_getcpuclockid(3) names.
-func cpuOf(pid int) time.Duration {
-	var now unix.Timespec
-	if err := unix.ClockGettime(int32(^pid<<3|2), &now); err != nil {
-		panic(fmt.Errorf("the CPU time of process %d: %w", pid, err))
-	}
-	return time.Duration(now.Nano())
-}
-
 // peakMiB is 0 once the process has ended. The peak that wait(2) reports would
 // include this process's own, which a child inherits.
 func peakMiB(pid int) (peak float64) {
