@@ -18,8 +18,7 @@ import (
 	"github.com/tiercel/tiercel/localog"
 )
 
-// Each benchmark runs its sides in turn, warms up for one round, and reports the
-// medians of the rest. Run them with -benchtime 1x.
+// Each benchmark runs its sides in turn. Run them with -benchtime 1x.
 const rounds, mib = 5, 1 << 20
 
 // tunedJVM is what kafka-server-start.sh uses.
@@ -29,71 +28,20 @@ type samples map[string][]float64
 
 func (s samples) add(unit string, value float64) { s[unit] = append(s[unit], value) }
 
-func (s samples) report(b *testing.B) {
-	b.ReportMetric(0, "ns/op")
-	for unit, values := range s {
-		s[unit] = slices.Sorted(slices.Values(values[1:]))
-		b.ReportMetric(s[unit][rounds/2], unit)
+// measure runs rounds, and prints the median and the range of those after the warm-up.
+func measure(b *testing.B, warmUps, count int, round func(seen samples)) {
+	for range warmUps {
+		round(samples{})
 	}
-	for _, unit := range slices.Sorted(maps.Keys(s)) {
-		fmt.Printf("%s %s: %.4g\n", b.Name(), unit, s[unit])
-	}
-}
-
-// BenchmarkKafkaReplay has one consumer, with default settings, read 1 GiB from
-// the broker's disk and 1 GiB through a sidecar with nothing cached.
-func BenchmarkKafkaReplay(b *testing.B) {
-	all := releases(b)
-	r := all[len(all)-1]
-	testenv.LargeDir(b, 6<<30)
-	store, c := newBucket(b), newCluster(b, r)
-	c.kill()
-	c.driver = newDriver(b, r, tunedJVM)
-	broker := c.brokers[0]
-	broker.jvm = tunedJVM
-	s := beside(broker, store)
-	s.start()
-	c.start()
-	c.create("local", "segment.bytes=268435456")
-	c.createTiered("tiered", "segment.bytes=268435456")
-	const pieces, perPiece = 10, 103_000
-	for range pieces {
-		c.produce("local", perPiece, 1000)
-		c.produce("tiered", perPiece, 1000)
-	}
-	c.tierAll("tiered")
-	var size float64
-	for _, name := range glob(b, broker.partitionDir("local"), "*.log") {
-		info, err := os.Stat(name)
-		require.NoError(b, err)
-		size += float64(info.Size())
-	}
-	replay := func(topic string) (mibPerSecond float64) {
-		result := numbers(b, c.do("replay", topic)...)
-		require.EqualValues(b, pieces*perPiece, result[1])
-		return size / mib / time.Duration(result[0]).Seconds()
-	}
-
 	seen := samples{}
-	for range 1 + rounds {
-		evict(b, broker.partitionDir("local"))
-		cold := replay("local")
-		seen.add("disk-MiB/s", cold)
-		seen.add("page-cache-MiB/s", replay("local"))
-		for _, delay := range []time.Duration{0, 30 * time.Millisecond} {
-			s.stop()
-			s.start()
-			store.proxy.SetDelay(delay)
-			store.proxy.Reset()
-			tiered, gets := replay("tiered"), store.proxy.Count("Get")
-			name := fmt.Sprint("tiered+", delay, "-")
-			seen.add(name+"MiB/s", tiered)
-			seen.add(name+"x-disk", tiered/cold)
-			seen.add(name+"GETs/GiB", float64(gets.Requests)/size*(1<<30))
-			seen.add(name+"x-bytes", float64(gets.BytesDown)/size)
-		}
+	for range count {
+		round(seen)
 	}
-	seen.report(b)
+	b.ReportMetric(0, "ns/op")
+	for _, unit := range slices.Sorted(maps.Keys(seen)) {
+		values := slices.Sorted(slices.Values(seen[unit]))
+		fmt.Printf("%s %s: %.4g (%.4g to %.4g)\n", b.Name(), unit, values[count/2], values[0], values[count-1])
+	}
 }
 
 // BenchmarkKafkaAppend appends 1 GiB of 1,000-byte records as the leader, with
@@ -112,8 +60,7 @@ func BenchmarkKafkaAppend(b *testing.B) {
 				unix.Sync()
 				return float64(times*len(one)) / mib / took.Seconds()
 			}
-			seen := samples{}
-			for range 1 + rounds {
+			measure(b, 1, rounds, func(seen samples) {
 				theirs := rate(time.Duration(numbers(b, d.do("write-log", dir, input, strconv.Itoa(times))...)[0]))
 				log := openLog(b, dir, localog.DefaultConfig())
 				began := time.Now()
@@ -125,8 +72,7 @@ func BenchmarkKafkaAppend(b *testing.B) {
 				seen.add("kafka-MiB/s", theirs)
 				seen.add("localog-MiB/s", ours)
 				seen.add("x-kafka", ours/theirs)
-			}
-			seen.report(b)
+			})
 		})
 	}
 }
@@ -138,8 +84,7 @@ func BenchmarkKafkaRecovery(b *testing.B) {
 	root := testenv.LargeDir(b, 3<<30)
 	d := newDriver(b, all[len(all)-1], tunedJVM)
 	dir := filepath.Join(root, "crashed-0")
-	seen := samples{}
-	for range 1 + rounds {
+	measure(b, 1, rounds, func(seen samples) {
 		require.NoError(b, os.RemoveAll(dir))
 		writer := exec.Command(os.Args[0])
 		writer.Env = append(os.Environ(), crashVariable+"="+dir)
@@ -159,8 +104,7 @@ func BenchmarkKafkaRecovery(b *testing.B) {
 		seen.add("kafka-ms", float64(theirs[0])/1e6)
 		seen.add("localog-ms", float64(ours)/1e6)
 		seen.add("x-faster", float64(theirs[0])/float64(ours))
-	}
-	seen.report(b)
+	})
 }
 
 const crashVariable, crashBatches = "TIERCEL_TEST_CRASHING_WRITER", 132_000

@@ -24,6 +24,8 @@ type bucket struct {
 	*testenv.Server
 	t     testing.TB
 	proxy *testenv.Proxy
+	// url is where later sidecars find the store.
+	url string
 
 	mu sync.Mutex
 	// uploaded has each key that an upload was begun for: MinIO lists uploads by exact key.
@@ -35,6 +37,7 @@ type bucket struct {
 func newBucket(t testing.TB) *bucket {
 	b := &bucket{Server: testenv.OwnMinIO(t), t: t}
 	b.proxy = testenv.NewProxy(t, b.Endpoint)
+	b.url = b.proxy.URL
 	b.proxy.SetHook(func(r testenv.Request) testenv.Fault {
 		b.mu.Lock()
 		defer b.mu.Unlock()
@@ -101,7 +104,7 @@ func segmentOf(key string) string { return path.Base(path.Dir(key)) }
 
 // tiercel is a command that opens the bucket, with key=value settings.
 func (b *bucket) tiercel(args []string, settings ...string) *exec.Cmd {
-	for _, setting := range append([]string{"store.url=s3://" + b.Bucket + "/cluster", "store.endpoint=" + b.proxy.URL}, settings...) {
+	for _, setting := range append([]string{"store.url=s3://" + b.Bucket + "/cluster", "store.endpoint=" + b.url}, settings...) {
 		args = append(args, "--set", setting)
 	}
 	cmd := exec.Command(testenv.Binary(b.t), args...)

@@ -20,6 +20,9 @@ final class Call<Q, R> implements AutoCloseable {
   /** A reply, or else the end of the call. */
   private record Event<R>(R reply, Status end) {}
 
+  /** Decoding these at once overlaps the caller's work, and lets Netty reuse its buffers. */
+  private static final int REPLIES_AHEAD = 5;
+
   private final ClientCall<Q, R> call;
   private final Duration timeout;
   private final Runnable onSilence;
@@ -53,8 +56,7 @@ final class Call<Q, R> implements AutoCloseable {
           }
         },
         new Metadata());
-    // One more than is waited for, so that decoding overlaps the caller's work.
-    call.request(2);
+    call.request(REPLIES_AHEAD);
   }
 
   /** Sends the call's one request. */

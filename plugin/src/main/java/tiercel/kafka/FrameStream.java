@@ -20,6 +20,11 @@ final class FrameStream extends InputStream {
 
     /** Ends the call in flight, if there is one. */
     void cancel();
+
+    /** Says that the reader, who has seen no failure, is done, and left so much of its frame. */
+    default void finish(int unread) {
+      cancel();
+    }
   }
 
   private final Sidecar sidecar;
@@ -32,6 +37,7 @@ final class FrameStream extends InputStream {
 
   private int used;
   private IOException failure;
+  private boolean closed;
 
   private FrameStream(Sidecar sidecar, Duration patience, String work, Source source) {
     this.sidecar = sidecar;
@@ -70,16 +76,17 @@ final class FrameStream extends InputStream {
 
   @Override
   public int available() {
-    return failure != null || frame == null ? 0 : frame.size() - used;
+    return closed || failure != null || frame == null ? 0 : frame.size() - used;
   }
 
   private boolean fill(int wanted) throws IOException {
+    if (failure == null && closed) {
+      failure = new IOException("Tiercel cannot " + work + ": the stream is closed");
+    }
     if (failure == null && frame != null && used == frame.size()) {
       try {
         advance(wanted);
       } catch (InterruptedException e) {
-        // An interrupt between reads never reaches the call.
-        source.cancel();
         Thread.currentThread().interrupt();
         failure = new InterruptedIOException(Failures.describe(work, e));
       } catch (StatusException | IOException | RuntimeException e) {
@@ -93,7 +100,13 @@ final class FrameStream extends InputStream {
   }
 
   private void advance(int wanted) throws StatusException, IOException, InterruptedException {
-    frame = new Retry(sidecar, patience).run(() -> nextOrCancel(wanted));
+    try {
+      frame = new Retry(sidecar, patience).run(() -> nextOrCancel(wanted));
+    } catch (InterruptedException e) {
+      // An interrupt between reads never reaches the call.
+      source.cancel();
+      throw e;
+    }
     used = 0;
   }
 
@@ -108,9 +121,10 @@ final class FrameStream extends InputStream {
 
   @Override
   public void close() {
-    source.cancel();
-    if (failure == null) {
-      failure = new IOException("Tiercel cannot " + work + ": the stream is closed");
+    // A failure has cancelled the source. Once it is finished, it may be another stream's.
+    if (failure == null && !closed) {
+      source.finish(available());
     }
+    closed = true;
   }
 }

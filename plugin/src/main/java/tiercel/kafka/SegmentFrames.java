@@ -4,100 +4,153 @@ import com.google.protobuf.ByteString;
 import io.grpc.Status;
 import io.grpc.StatusException;
 import java.time.Duration;
+import java.util.ArrayDeque;
+import java.util.Deque;
 import tiercel.v1.ReadSegmentRequest;
 import tiercel.v1.ReadSegmentResponse;
 import tiercel.v1.RemoteLogSegmentId;
-import tiercel.v1.SegmentServiceGrpc;
 
 /**
  * A byte range of a segment, over as many calls as it takes. Kafka opens the rest of the segment
  * for every fetch and reads little of it, so each call asks for as much as has been read so far.
+ * The next fetch starts a little before where this one stopped, and may {@link #resume} it.
  */
 final class SegmentFrames implements FrameStream.Source {
   /** A consumer's default fetch, and the batches that the broker skips to reach its start. */
   static final long FIRST_CALL_BYTES = (1 << 20) + (128 << 10);
 
-  static final long LARGEST_CALL_BYTES = 64 << 20;
+  /** The most that a call asks for on a guess. It fits the window, so the sidecar never waits. */
+  static final long GUESS_BYTES = Sidecar.WINDOW_BYTES - (64 << 10);
+
+  private static final long LARGEST_CALL_BYTES = 64 << 20;
+
+  /** The frame in use, and what Kafka steps back over: a batch cut short, and the one before. */
+  private static final int RECENT_BYTES = 2 << 20;
+
+  /** With less than this on its way, a reader who is expected back gets another call. */
+  private static final long LOW_WATER_BYTES = 2 << 20;
+
+  /** About the most that one of these holds between fetches. */
+  static final long HELD_BYTES = RECENT_BYTES + LOW_WATER_BYTES + Sidecar.WINDOW_BYTES;
+
+  /** The data before end, in a segment that Kafka says has that size. */
+  record Range(RemoteLogSegmentId id, long size, long end) {}
+
+  private record Request(
+      Call<ReadSegmentRequest, ReadSegmentResponse> call, long start, long end) {}
 
   private final Sidecar sidecar;
   private final Duration timeout;
-  private final RemoteLogSegmentId id;
-  private final long size;
+  private final PausedReads paused;
+  private final Range range;
   private final long start;
-  private final long end;
+  private final Deque<Request> requests = new ArrayDeque<>();
+
+  /** After the last byte received, which is the last of recent. */
   private long position;
 
-  private Call<ReadSegmentRequest, ReadSegmentResponse> call;
-  private long callStart;
-  private long callEnd;
+  private ByteString recent = ByteString.EMPTY;
+
+  /** How much of recent the reader is to get again. */
+  private int repeat;
+
+  private boolean resumed;
   private boolean sawLastFrame;
 
-  /** The range is from start to just before end, in a segment that Kafka says has that size. */
-  SegmentFrames(
-      Sidecar sidecar, Duration timeout, RemoteLogSegmentId id, long size, long start, long end) {
+  SegmentFrames(Sidecar sidecar, Duration timeout, PausedReads paused, Range range, long start) {
     this.sidecar = sidecar;
     this.timeout = timeout;
-    this.id = id;
-    this.size = size;
+    this.paused = paused;
+    this.range = range;
     this.start = start;
-    this.end = end;
     this.position = start;
+  }
+
+  /** Makes this a read from another position, if it still has the data from there. */
+  boolean resume(Range wanted, long from) {
+    if (!range.equals(wanted) || from > position || from < position - recent.size()) {
+      return false;
+    }
+    repeat = Math.toIntExact(position - from);
+    resumed = true;
+    return true;
+  }
+
+  boolean wasResumed() {
+    return resumed;
   }
 
   @Override
   public ByteString next(int wanted) throws StatusException, InterruptedException {
-    while (call != null || position < end) {
-      if (call == null) {
-        startCall(wanted);
+    if (repeat > 0) {
+      ByteString again = recent.substring(recent.size() - repeat);
+      repeat = 0;
+      return again;
+    }
+    while (!requests.isEmpty() || position < range.end()) {
+      if (requests.isEmpty()) {
+        request(position, wanted);
       }
-      ReadSegmentResponse reply = call.receive();
-      if (reply == null) {
-        if (!sawLastFrame || position == callStart) {
-          throw Failures.broken("the read stopped at position " + position + " of " + size);
-        }
-        call = null;
-        continue;
-      }
-      check(reply);
-      position += reply.getData().size();
-      sawLastFrame = reply.hasNextPosition();
-      if (!reply.getData().isEmpty()) {
-        return reply.getData();
+      ByteString data = receive(requests.getFirst());
+      if (!data.isEmpty()) {
+        position += data.size();
+        recent = recent.concat(data);
+        recent = recent.substring(Math.max(0, recent.size() - RECENT_BYTES));
+        return data;
       }
     }
     return null;
   }
 
-  private void startCall(int wanted) throws StatusException {
-    long length = Math.max(FIRST_CALL_BYTES, Math.max(wanted, position - start));
-    callStart = position;
-    callEnd = Math.min(end, position + Math.min(length, LARGEST_CALL_BYTES));
+  private ByteString receive(Request request) throws StatusException, InterruptedException {
+    ReadSegmentResponse reply = request.call().receive();
+    if (reply != null) {
+      check(reply, request.end());
+      sawLastFrame = reply.hasNextPosition();
+      return reply.getData();
+    }
+    if (!sawLastFrame || position == request.start()) {
+      throw Failures.broken("the read stopped at position " + position + " of " + range.size());
+    }
+    requests.removeFirst();
     sawLastFrame = false;
-    call = sidecar.start(SegmentServiceGrpc.getReadSegmentMethod(), timeout);
+    if (position < request.end()) {
+      // The sidecar's fetch.max.bytes cut it short, so a later call does not follow on.
+      cancel();
+    }
+    return ByteString.EMPTY;
+  }
+
+  private void request(long from, int wanted) throws StatusException {
+    long guess = Math.max(FIRST_CALL_BYTES, Math.min(from - start, GUESS_BYTES));
+    long length =
+        Math.min(Math.max(guess, Math.min(wanted, LARGEST_CALL_BYTES)), range.end() - from);
+    var call = sidecar.start(ReplyParser.READ_SEGMENT, timeout);
+    requests.add(new Request(call, from, from + length));
     call.sendOnly(
         ReadSegmentRequest.newBuilder()
-            .setSegmentId(id)
-            .setStartPosition(callStart)
-            .setLength(callEnd - callStart)
+            .setSegmentId(range.id())
+            .setStartPosition(from)
+            .setLength(length)
             .build());
   }
 
-  private void check(ReadSegmentResponse reply) throws StatusException {
+  private void check(ReadSegmentResponse reply, long end) throws StatusException {
     if (reply.getSegmentSizeInBytes() > Integer.MAX_VALUE) {
       throw Failures.tooLarge(reply.getSegmentSizeInBytes());
     }
-    if (reply.hasSegmentSizeInBytes() && reply.getSegmentSizeInBytes() != size) {
+    if (reply.hasSegmentSizeInBytes() && reply.getSegmentSizeInBytes() != range.size()) {
       throw Status.DATA_LOSS
           .withDescription(
               "the stored segment has "
                   + reply.getSegmentSizeInBytes()
                   + " bytes, and Kafka recorded "
-                  + size)
+                  + range.size())
           .asException();
     }
     long after = position + reply.getData().size();
-    if (after > callEnd) {
-      throw Failures.broken("data up to position " + after + ", asked up to " + callEnd);
+    if (after > end) {
+      throw Failures.broken("data up to position " + after + ", asked up to " + end);
     }
     if (reply.hasNextPosition() && reply.getNextPosition() != after) {
       throw Failures.broken(
@@ -105,11 +158,29 @@ final class SegmentFrames implements FrameStream.Source {
     }
   }
 
+  /** Asks for the next fetch's data, if there has been more than one, and waits for that fetch. */
+  @Override
+  public void finish(int unread) {
+    long asked = requests.isEmpty() ? position : requests.getLast().end();
+    boolean exhausted = position == range.end() && unread == 0;
+    if (exhausted || asked - position > LOW_WATER_BYTES + GUESS_BYTES) {
+      cancel();
+      return;
+    }
+    try {
+      if (resumed && asked < range.end() && asked - position < LOW_WATER_BYTES) {
+        request(asked, 0);
+      }
+      paused.add(this);
+    } catch (StatusException closed) {
+      cancel();
+    }
+  }
+
   @Override
   public void cancel() {
-    if (call != null) {
-      call.close();
-      call = null;
-    }
+    requests.forEach(request -> request.call().close());
+    requests.clear();
+    sawLastFrame = false;
   }
 }

@@ -25,6 +25,7 @@ record Settings(
     boolean sharedDisk,
     Duration requestTimeout,
     Duration copyTimeout,
+    long readAheadBytes,
     boolean tls,
     Path caFile,
     Path certFile,
@@ -35,6 +36,7 @@ record Settings(
   static final String SHARED_DISK = "shared.disk";
   static final String REQUEST_TIMEOUT = "request.timeout.ms";
   static final String COPY_TIMEOUT = "copy.timeout.ms";
+  static final String READ_AHEAD = "read.ahead.bytes";
   static final String TLS_ENABLE = "tls.enable";
   static final String TLS_CA = "tls.ca.file";
   static final String TLS_CERT = "tls.cert.file";
@@ -55,6 +57,13 @@ record Settings(
               Importance.LOW,
               "Reads and deletes.")
           .define(COPY_TIMEOUT, Type.INT, 300_000, Range.atLeast(1), Importance.LOW, "Copies.")
+          .define(
+              READ_AHEAD,
+              Type.LONG,
+              64L << 20,
+              Range.atLeast(0),
+              Importance.LOW,
+              "For all consumers.")
           .define(TLS_ENABLE, Type.BOOLEAN, null, Importance.MEDIUM, "Use TLS.")
           .define(TLS_CA, Type.STRING, "", Importance.MEDIUM, "Whom to trust.")
           .define(TLS_CERT, Type.STRING, "", Importance.MEDIUM, "The broker's certificate.")
@@ -83,6 +92,7 @@ record Settings(
         (Boolean) values.get(SHARED_DISK),
         Duration.ofMillis((Integer) values.get(REQUEST_TIMEOUT)),
         Duration.ofMillis((Integer) values.get(COPY_TIMEOUT)),
+        (Long) values.get(READ_AHEAD),
         implied || Boolean.TRUE.equals(enable),
         ca,
         cert,

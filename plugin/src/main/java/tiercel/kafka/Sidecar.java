@@ -34,10 +34,11 @@ final class Sidecar implements AutoCloseable {
   private static final long TLS_CHECK_NANOS = TimeUnit.SECONDS.toNanos(1);
 
   /** The most that a stream buffers for a reader who has not asked yet. */
-  private static final int WINDOW_BYTES = 4 << 20;
+  static final int WINDOW_BYTES = 4 << 20;
 
   private final Settings settings;
   private final EventLoopGroup loop;
+  private final PausedReads paused;
   private ManagedChannel channel;
   private TlsFiles files;
   private long filesCheckedAt = System.nanoTime();
@@ -55,6 +56,7 @@ final class Sidecar implements AutoCloseable {
     }
     var threads = new DefaultThreadFactory("tiercel-io", true);
     loop = new MultiThreadIoEventLoopGroup(1, threads, NioIoHandler.newFactory());
+    paused = new PausedReads(loop, settings.readAheadBytes());
     try {
       channel = open(credentials);
     } catch (IllegalArgumentException e) {
@@ -83,6 +85,14 @@ final class Sidecar implements AutoCloseable {
     try (Call<Q, R> call = start(method, timeout)) {
       return call.sendOnly(request).receiveOnly();
     }
+  }
+
+  /** Returns a read from the position: a new one, or one that an earlier fetch left near it. */
+  SegmentFrames read(SegmentFrames.Range range, long position) {
+    SegmentFrames read = paused.resume(range, position);
+    return read != null
+        ? read
+        : new SegmentFrames(this, settings.requestTimeout(), paused, range, position);
   }
 
   /** Skips gRPC's own wait between connection attempts, which grows to two minutes. */
@@ -150,6 +160,7 @@ final class Sidecar implements AutoCloseable {
       return;
     }
     closed = true;
+    paused.close();
     channel.shutdownNow();
     try {
       channel.awaitTermination(5, TimeUnit.SECONDS);

@@ -79,9 +79,7 @@ public final class TiercelRemoteStorageManager implements RemoteStorageManager {
     }
     long end = Math.min(size, last + 1L);
     return open(
-        work,
-        new SegmentFrames(
-            sidecar, settings.requestTimeout(), Messages.id(segment), size, start, end));
+        work, sidecar.read(new SegmentFrames.Range(Messages.id(segment), size, end), start));
   }
 
   @Override

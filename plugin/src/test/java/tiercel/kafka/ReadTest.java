@@ -25,6 +25,7 @@ import tiercel.v1.ReadSegmentResponse;
 
 class ReadTest extends PluginFixture {
   private static final long FIRST = SegmentFrames.FIRST_CALL_BYTES;
+  private static final long GUESS = SegmentFrames.GUESS_BYTES;
 
   private static byte[] all(InputStream stream) throws IOException {
     try (stream) {
@@ -91,7 +92,7 @@ class ReadTest extends PluginFixture {
   @Test
   void callsGrowWithWhatHasBeenRead() throws Exception {
     assertArrayEquals(LOG, all(plugin.fetchLogSegment(segment, 0)));
-    assertEquals(List.of(FIRST, FIRST, 2 * FIRST, 4 * FIRST, SIZE - 8 * FIRST), lengthsAsked());
+    assertEquals(List.of(FIRST, FIRST, 2 * FIRST, GUESS, SIZE - 4 * FIRST - GUESS), lengthsAsked());
   }
 
   @Test
