@@ -9,6 +9,8 @@ import io.grpc.Status;
 import io.grpc.StatusException;
 import io.grpc.netty.NettyChannelBuilder;
 import io.grpc.stub.MetadataUtils;
+import io.netty.buffer.ByteBufAllocator;
+import io.netty.buffer.PooledByteBufAllocator;
 import io.netty.channel.ChannelOption;
 import io.netty.channel.EventLoopGroup;
 import io.netty.channel.MultiThreadIoEventLoopGroup;
@@ -35,6 +37,13 @@ final class Sidecar implements AutoCloseable {
 
   /** The most that a stream buffers for a reader who has not asked yet. */
   static final int WINDOW_BYTES = 4 << 20;
+
+  /**
+   * One arena, for the one I/O thread, with aligned memory. Left to malloc it starts 16 bytes into
+   * a page, where the kernel's copy from a socket is five times slower on some AMD processors.
+   */
+  private static final ByteBufAllocator BUFFERS =
+      new PooledByteBufAllocator(true, 1, 1, 8192, 9, 256, 64, false, 64);
 
   private final Settings settings;
   private final EventLoopGroup loop;
@@ -142,6 +151,7 @@ final class Sidecar implements AutoCloseable {
         Integer.toString(Integer.MAX_VALUE));
     return builder
         .eventLoopGroup(loop)
+        .withOption(ChannelOption.ALLOCATOR, BUFFERS)
         .directExecutor()
         .flowControlWindow(WINDOW_BYTES)
         .disableRetry()
