@@ -247,3 +247,10 @@ func TestTheCheckpointIsLaidOutAsDocumented(t *testing.T) {
 	want[29], want[81] = 1, 78
 	require.Equal(t, binary.BigEndian.AppendUint32(want, crc32.Checksum(want, castagnoli)), block)
 }
+
+func TestTheSyncMarkIsLaidOutAsDocumented(t *testing.T) {
+	want := append([]byte("TIERCCKP\x00\x00\x00\x01"), make([]byte, 20)...)
+	want[19], want[27], want[31] = 12, 20, 28
+	want = binary.BigEndian.AppendUint32(want, crc32.Checksum(want, castagnoli))
+	require.Equal(t, want, encodeBlock(syncMark{Generation: 12, Offset: 20, LastCRC: 28}))
+}

@@ -40,7 +40,7 @@ final class Sidecar implements AutoCloseable {
 
   /**
    * One arena, for the one I/O thread, with aligned memory. Left to malloc it starts 16 bytes into
-   * a page, where the kernel's copy from a socket is five times slower on some AMD processors.
+   * a page, where the kernel's copy from a socket is seven times slower on some AMD processors.
    */
   private static final ByteBufAllocator BUFFERS =
       new PooledByteBufAllocator(true, 1, 1, 8192, 9, 256, 64, false, 64);
