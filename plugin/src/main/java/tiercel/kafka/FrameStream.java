@@ -39,6 +39,9 @@ final class FrameStream extends InputStream {
   private IOException failure;
   private boolean closed;
 
+  /** False after anything was thrown, even an Error, since a frame may have gone missing. */
+  private boolean inStep = true;
+
   private FrameStream(Sidecar sidecar, Duration patience, String work, Source source) {
     this.sidecar = sidecar;
     this.patience = patience;
@@ -80,7 +83,7 @@ final class FrameStream extends InputStream {
   }
 
   private boolean fill(int wanted) throws IOException {
-    if (failure == null && closed) {
+    if (failure == null && (closed || !inStep)) {
       failure = new IOException("Tiercel cannot " + work + ": the stream is closed");
     }
     if (failure == null && frame != null && used == frame.size()) {
@@ -100,6 +103,7 @@ final class FrameStream extends InputStream {
   }
 
   private void advance(int wanted) throws StatusException, IOException, InterruptedException {
+    inStep = false;
     try {
       frame = new Retry(sidecar, patience).run(() -> nextOrCancel(wanted));
     } catch (InterruptedException e) {
@@ -108,6 +112,7 @@ final class FrameStream extends InputStream {
       throw e;
     }
     used = 0;
+    inStep = true;
   }
 
   private ByteString nextOrCancel(int wanted) throws StatusException, InterruptedException {
@@ -121,9 +126,11 @@ final class FrameStream extends InputStream {
 
   @Override
   public void close() {
-    // A failure has cancelled the source. Once it is finished, it may be another stream's.
-    if (failure == null && !closed) {
+    // Once the source is finished, it may be another stream's.
+    if (!closed && inStep) {
       source.finish(available());
+    } else if (!closed) {
+      source.cancel();
     }
     closed = true;
   }
