@@ -20,11 +20,14 @@ func (ls *Logs) Adopt(ctx context.Context, p kafka.Partition) (localog.Offsets, 
 	if err := ls.Tier.Writable(); err != nil {
 		return localog.Offsets{}, err
 	}
-	release, err := ls.turns.Take(ctx, p.Name())
-	if err != nil {
-		return localog.Offsets{}, err
+	// Adoptions within a topic take turns too, since each may change its settings.
+	for _, name := range []kafka.Partition{{Topic: p.Topic, Number: -1}, p.Name()} {
+		release, err := ls.turns.Take(ctx, name)
+		if err != nil {
+			return localog.Offsets{}, err
+		}
+		defer release()
 	}
-	defer release()
 	l, err := ls.adopt(ctx, p)
 	if err != nil {
 		return localog.Offsets{}, err
@@ -96,7 +99,7 @@ func (ls *Logs) keepFiles(name kafka.Partition) error {
 		}
 		for i := 0; err == nil && i < len(entries); i++ {
 			if entries[i].Type().IsRegular() {
-				err = os.Link(filepath.Join(from, entries[i].Name()), filepath.Join(to, entries[i].Name()))
+				err = keepFile(filepath.Join(from, entries[i].Name()), filepath.Join(to, entries[i].Name()))
 			}
 		}
 		if err := errors.Join(err, durable.SyncDir(to), durable.SyncDir(dir.Path)); err != nil {
@@ -105,4 +108,16 @@ func (ls *Logs) keepFiles(name kafka.Partition) error {
 		ls.Log.Warn("the files of a local log that is replaced are kept, until you remove them", "partition", name.String(), "dir", to)
 	}
 	return nil
+}
+
+// keepFile links a file, except the one that a live log overwrites in place.
+func keepFile(from, to string) error {
+	if filepath.Base(from) != "tiercel.checkpoint" {
+		return os.Link(from, to)
+	}
+	content, err := os.ReadFile(from)
+	if err != nil {
+		return err
+	}
+	return durable.WriteFile(to, content)
 }

@@ -34,6 +34,9 @@ type claim struct {
 	// Elsewhere are the last WriteIDs that this directory left in other stores, so
 	// that store.url can be changed back.
 	Elsewhere []kafka.ID `json:"elsewhere,omitempty"`
+	// GivenUp is a start offset that was set only because a store lacked the older
+	// records. The store that has them keeps them.
+	GivenUp int64 `json:"given_up,omitempty"`
 
 	damage error
 }
@@ -73,17 +76,22 @@ func (l *Log) isEmpty() bool {
 	return offsets.LocalStart == offsets.End
 }
 
+// recoverSettings is for a new data.dir: the altered settings were lost with the old one.
+func (l *Log) recoverSettings(state *remote.LogState) error {
+	if state == nil || state.Owner == l.logs.SidecarID {
+		return nil
+	}
+	return l.logs.importSettings(l.Partition, state)
+}
+
 // accept takes a state of our own writing as the newest.
 func (l *Log) accept(state *remote.LogState) error {
-	if state.Owner != l.logs.SidecarID {
-		// data.dir is new, and the altered settings were lost with the old one.
-		if err := l.logs.importSettings(l.Partition, state); err != nil {
-			return err
-		}
+	if err := l.recoverSettings(state); err != nil {
+		return err
 	}
 	// A proposal that has not shown up yet still may.
 	old := l.claim.Load()
-	next := claim{State: state, Elsewhere: old.Elsewhere}
+	next := claim{State: state, Elsewhere: old.Elsewhere, GivenUp: old.GivenUp}
 	if old.Proposed != state.WriteID {
 		next.Proposed = old.Proposed
 	}
@@ -117,6 +125,12 @@ func (l *Log) publish(ctx context.Context, giveUpMissing bool) error {
 	}
 	if err := l.leaveStore(); err != nil {
 		return err
+	}
+	if c := *l.claim.Load(); offsets.LocalStart > offsets.Start {
+		c.GivenUp = offsets.LocalStart
+		if err := l.saveClaim(c); err != nil {
+			return err
+		}
 	}
 	return l.writeFirst(ctx, before)
 }
@@ -162,8 +176,11 @@ func historyOf(local *localog.Log) kafka.History {
 
 // write adds next to the series, after the state whose number it bears.
 func (l *Log) write(ctx context.Context, next remote.LogState) error {
-	// One WriteID stands for all tries at one number, since any may land late.
 	c := *l.claim.Load()
+	if err := l.recoverSettings(c.State); err != nil {
+		return err
+	}
+	// One WriteID stands for all tries at one number, since any may land late.
 	if c.Proposed.IsZero() {
 		c.Proposed = kafka.NewID()
 		if err := l.saveClaim(c); err != nil {

@@ -138,6 +138,9 @@ func (ls *Logs) Hosted(p kafka.Partition) (*Log, error) {
 	if c := l.claim.Load(); c.damage != nil || c.State == nil || c.Lost {
 		return nil, c.damage
 	}
+	if l.removed() {
+		return nil, fault.Unavailable.Errorf("%s is being deleted or replaced: if that has failed, repeat it", p)
+	}
 	return l, l.Local.Err()
 }
 

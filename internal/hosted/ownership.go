@@ -70,8 +70,11 @@ func (l *Log) agree(ctx context.Context) error {
 	case owning && slices.Contains(c.Elsewhere, state.WriteID):
 		return l.returnTo(ctx, state)
 	case owning && state.TopicID == c.State.TopicID && state.Number < c.State.Number && slices.Equal(state.Epochs, c.State.Epochs):
-		// The store has lost our latest states, and nobody has written since.
-		return l.write(ctx, *c.State)
+		// The store has lost our latest states, and nobody has written since. It may
+		// have lost segments too, so those that are still here are shipped again.
+		next := *c.State
+		next.HighestTieredOffset = min(next.HighestTieredOffset, max(state.HighestTieredOffset, l.Local.Segments()[0].BaseOffset-1))
+		return l.write(ctx, next)
 	case c.State == nil && l.isEmpty():
 		// Its creation or adoption lost a race, or was cut short.
 		return l.logs.remove(l.Partition.Name())
@@ -103,7 +106,9 @@ func (l *Log) obeyDelete(ctx context.Context, state *remote.LogState) error {
 // returnTo goes on from our own state in a store that was left for another.
 func (l *Log) returnTo(ctx context.Context, state *remote.LogState) error {
 	next, offsets := *state, l.Offsets()
-	next.StartOffset = max(state.StartOffset, offsets.Start)
+	if offsets.Start != l.claim.Load().GivenUp {
+		next.StartOffset = max(state.StartOffset, offsets.Start)
+	}
 	if end := remote.HostedView(l.Partition, &next).End; offsets.LocalStart > end {
 		return fault.Precondition.Errorf("offsets %d to %d of %s were tiered into another store: set store.url to that one", end, offsets.LocalStart-1, l.Partition)
 	}

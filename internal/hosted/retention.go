@@ -67,6 +67,7 @@ func (l *Log) expire(ctx context.Context) error {
 	if limits.RetentionMs < 0 && limits.RetentionBytes < 0 {
 		return nil
 	}
+	countedFrom := l.View().Start
 	excess, err := l.excessBytes(limits.RetentionBytes)
 	if err != nil {
 		return err
@@ -88,6 +89,9 @@ func (l *Log) expire(ctx context.Context) error {
 			break
 		}
 		start, excess = e.nextOffset, excess-e.size
+	}
+	if l.View().Start != countedFrom {
+		return nil // DeleteRecords has spoilt the count, and asked for another pass
 	}
 	return l.advanceStart(ctx, start)
 }
@@ -205,22 +209,19 @@ func (ls *Logs) Delete(ctx context.Context, p kafka.Partition) error {
 	if err != nil {
 		return fault.Precondition.Errorf("`tiercel adopt` must first replace the local log: %w", err)
 	}
-	if l == nil {
-		state, _, err := ls.Tier.Survey(ctx, p.Name())
-		if state.Live() && (p.TopicID.IsZero() || p.TopicID == state.TopicID) {
-			return fault.Precondition.Errorf("%s is not hosted by this sidecar: delete it there, or adopt it first", p)
+	if l != nil && (p.TopicID.IsZero() || p.TopicID == l.Partition.TopicID) {
+		l.agreed = l.agreed && !l.claim.Load().Lost
+		err = l.change(ctx, func(s *remote.LogState) {
+			s.Deleted = slices.Concat(s.Deleted[max(len(s.Deleted)-rememberedDeletes+1, 0):], []kafka.ID{s.TopicID})
+		})
+		// A local log may also go because it never was the one in the store.
+		if !errors.Is(err, localog.ErrClosed) || ls.find(p.Name()) != nil {
+			return err
 		}
-		return err
 	}
-	if !p.TopicID.IsZero() && p.TopicID != l.Partition.TopicID {
-		return nil
-	}
-	l.agreed = l.agreed && !l.claim.Load().Lost
-	err = l.change(ctx, func(s *remote.LogState) {
-		s.Deleted = slices.Concat(s.Deleted[max(len(s.Deleted)-rememberedDeletes+1, 0):], []kafka.ID{s.TopicID})
-	})
-	if errors.Is(err, localog.ErrClosed) && ls.find(p.Name()) == nil {
-		return nil
+	state, _, err := ls.Tier.Survey(ctx, p.Name())
+	if state.Live() && (p.TopicID.IsZero() || p.TopicID == state.TopicID) {
+		return fault.Precondition.Errorf("%s is not hosted by this sidecar: delete it there, or adopt it first", p)
 	}
 	return err
 }

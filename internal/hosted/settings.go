@@ -9,6 +9,7 @@ import (
 	"github.com/tiercel/tiercel/internal/fault"
 	"github.com/tiercel/tiercel/internal/kafka"
 	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/localog"
 )
 
 func retentionOf(t config.Topic) remote.Retention {
@@ -38,11 +39,19 @@ func (ls *Logs) checkRetention(p kafka.Partition, state *remote.LogState) error 
 	return nil
 }
 
-// hostsOthers reports whether the topic's settings here govern another log.
+// hostsOthers reports whether the topic's settings here govern another log, or may
+// once that is repaired.
 func (ls *Logs) hostsOthers(p kafka.Partition) bool {
-	return slices.ContainsFunc(ls.All(), func(l *Log) bool {
+	return slices.ContainsFunc(ls.manager.Partitions(), func(other localog.Partition) bool {
+		if other.Topic != p.Topic || other.Index == p.Number {
+			return false
+		}
+		l := ls.find(nameOf(other))
+		if l == nil {
+			return true
+		}
 		c := l.claim.Load()
-		return l.Partition.Topic == p.Topic && l.Partition.Number != p.Number && c.State != nil && c.State.Owner == ls.SidecarID && !l.removed()
+		return c.damage != nil || c.State != nil && c.State.Owner == ls.SidecarID && !l.removed()
 	})
 }
 
