@@ -55,7 +55,7 @@ soak: ## Kill a busy sidecar 200 times, behind a faulty store
 
 BENCH := go test -run '^$$' -timeout 90m
 
-bench: ## Measure everything beside its peers (an hour, 50 GiB of free disk)
+bench: ## Measure everything beside its peers (45 minutes, 50 GiB of free disk)
 	@$(MAKE) --no-print-directory -j1 bench-sidecar bench-localog bench-kafka
 
 bench-sidecar: ## Measure copies and fetches; takes ROWS, SCALE and ROUNDS
