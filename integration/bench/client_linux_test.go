@@ -23,8 +23,8 @@ type client struct {
 }
 
 var (
-	stockClient = client{"stock client", func() []grpc.DialOption { return nil }}
-	tunedClient = client{"client package", tiercelclient.DialOptions}
+	stockClient   = client{"stock client", func() []grpc.DialOption { return nil }}
+	packageClient = client{"client package", tiercelclient.DialOptions}
 )
 
 func (c client) dial(address string) (*grpc.ClientConn, error) {

@@ -33,7 +33,7 @@ func BenchmarkRemoteReplay(b *testing.B) {
 		}},
 		{dropped, func() figures { return r.measure(p.size, r.s5cmd("cat", url)) }},
 	}
-	for _, c := range []client{stockClient, tunedClient} {
+	for _, c := range []client{stockClient, packageClient} {
 		sides = append(sides, side{"tiercel, " + c.name, func() figures {
 			s := r.sidecar()
 			defer s.stop()
@@ -59,7 +59,7 @@ func BenchmarkLocalFetch(b *testing.B) {
 	defer s.stop()
 	p.warm(b)
 	var sides []side
-	for _, c := range []client{stockClient, tunedClient} {
+	for _, c := range []client{stockClient, packageClient} {
 		sides = append(sides,
 			side{"tiercel, " + c.name, func() figures { return s.replay(c, p, 0) }},
 			side{"plain, " + c.name, func() figures { return plain.replay(c, p, 0) }})
