@@ -3,6 +3,7 @@ package server
 import (
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -21,7 +22,7 @@ func writesState(s step) bool {
 
 func TestRecordsGivenUpInAWrongStoreSurviveInTheRightOne(t *testing.T) {
 	t.Parallel()
-	for _, deleteBefore := range []int64{0, 250} {
+	for _, deleteBefore := range []int64{0, 150, 200, 250} {
 		r := newRig(t)
 		r.fill("t", 0, 2)
 		r.awaitOffsets("t", 0, 200, 200)
@@ -150,4 +151,47 @@ func TestTheKeptFilesOfARestartedLogOpen(t *testing.T) {
 	require.NoError(t, err)
 	assert.EqualValues(t, 100, kept.Offsets().End)
 	require.NoError(t, kept.Close())
+}
+
+func TestANewDataDirGetsATopicsSettingsThoughAPartitionIsOffline(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.damaged = true
+	r.alter("t", map[string]string{"remote.storage.enable": "false"})
+	r.produce("t", hundred(0))
+	require.NoError(t, errOf(r.Append(r.ctx, &pb.AppendRequest{Topic: "t", Partition: 1, Records: []*pb.Record{{}}})))
+	r.stop()
+	require.NoError(t, os.WriteFile(filepath.Join(r.dataDir, "logs/t-1/tiercel.checkpoint"), nil, 0o600))
+	r.start("log.dirs="+filepath.Join(r.dataDir, "logs"), "data.dir="+t.TempDir())
+	r.eventually(func(t *assert.CollectT) { assert.Equal(t, "false", r.setting("t", "remote.storage.enable")) })
+}
+
+func TestRecordsAppendedAfterADeleteThatSeemedToFailAreKept(t *testing.T) {
+	t.Parallel()
+	for appends := range 2 {
+		r := newRig(t, "remote.log.manager.task.interval.ms=3600000")
+		r.produce("t", hundred(0))
+		landed := new(atomic.Bool)
+		r.steps.set(func(s step) error {
+			if landed.Load() {
+				return errOutage
+			}
+			err := s.do()
+			if writesState(s) {
+				landed.Store(true)
+				return errOutage
+			}
+			return err
+		})
+		require.Error(t, errOf(r.DeleteLog(r.ctx, &pb.DeleteLogRequest{Topic: "t"})))
+		if appends > 0 {
+			r.produce("t", hundred(1))
+		}
+		r.stop()
+		r.steps.set(nil)
+		r.start("remote.log.manager.task.interval.ms=100")
+		r.eventually(func(t *assert.CollectT) { assert.NoDirExists(t, filepath.Join(r.dataDir, "logs/t-0")) })
+		kept, _ := filepath.Glob(filepath.Join(r.dataDir, "logs/*-stray/*.log"))
+		assert.Len(t, kept, appends)
+	}
 }

@@ -58,7 +58,7 @@ func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
 	if err := ls.checkRetention(p, state); err != nil {
 		return nil, err
 	}
-	if err := ls.importSettings(p, state); err != nil {
+	if err := ls.importSettings(p, state, ls.hostsOthers(p, true)); err != nil {
 		return nil, err
 	}
 	if err := ls.keepFiles(p.Name()); err != nil {

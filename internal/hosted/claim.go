@@ -35,8 +35,11 @@ type claim struct {
 	// that store.url can be changed back.
 	Elsewhere []kafka.ID `json:"elsewhere,omitempty"`
 	// GivenUp is a start offset that was set only because a store lacked the older
-	// records. The store that has them keeps them.
-	GivenUp int64 `json:"given_up,omitempty"`
+	// records. The store that has them keeps those from DeletedBefore on.
+	GivenUp       int64 `json:"given_up,omitempty"`
+	DeletedBefore int64 `json:"deleted_before,omitempty"`
+	// DeleteEnd is where the log ended when it was last asked to be deleted.
+	DeleteEnd int64 `json:"delete_end,omitempty"`
 
 	damage error
 }
@@ -81,7 +84,8 @@ func (l *Log) recoverSettings(state *remote.LogState) error {
 	if state == nil || state.Owner == l.logs.SidecarID {
 		return nil
 	}
-	return l.logs.importSettings(l.Partition, state)
+	// A damaged log beside this one had the same settings.
+	return l.logs.importSettings(l.Partition, state, l.logs.hostsOthers(l.Partition, false))
 }
 
 // accept takes a state of our own writing as the newest.
@@ -91,9 +95,10 @@ func (l *Log) accept(state *remote.LogState) error {
 	}
 	// A proposal that has not shown up yet still may.
 	old := l.claim.Load()
-	next := claim{State: state, Elsewhere: old.Elsewhere, GivenUp: old.GivenUp}
-	if old.Proposed != state.WriteID {
-		next.Proposed = old.Proposed
+	next := *old
+	next.State, next.Lost = state, false
+	if old.Proposed == state.WriteID {
+		next.Proposed = kafka.ID{}
 	}
 	if old.State == nil || old.State.WriteID != state.WriteID || old.Lost {
 		if err := l.saveClaim(next); err != nil {

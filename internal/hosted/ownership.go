@@ -90,9 +90,10 @@ func (l *Log) agree(ctx context.Context) error {
 }
 
 // obeyDelete destroys records only if it was this directory that asked for it.
-// Any other may be a backup that someone has just put here.
+// Any other may be a backup that someone has just put here. Nor does it destroy
+// what was appended after a request that seemed to have failed.
 func (l *Log) obeyDelete(ctx context.Context, state *remote.LogState) error {
-	if c := l.claim.Load(); state.WriteID != c.Proposed && !l.isEmpty() {
+	if c := l.claim.Load(); (state.WriteID != c.Proposed || l.Local.Offsets().End > c.DeleteEnd) && !l.isEmpty() {
 		if c.State == nil {
 			return fault.Precondition.Errorf("%q has the topic id of a log that was deleted, so it is left alone: to host it, give it a new id in partition.metadata", l.Local.Dir())
 		}
@@ -106,9 +107,10 @@ func (l *Log) obeyDelete(ctx context.Context, state *remote.LogState) error {
 // returnTo goes on from our own state in a store that was left for another.
 func (l *Log) returnTo(ctx context.Context, state *remote.LogState) error {
 	next, offsets := *state, l.Offsets()
-	if offsets.Start != l.claim.Load().GivenUp {
-		next.StartOffset = max(state.StartOffset, offsets.Start)
+	if c := l.claim.Load(); offsets.Start == c.GivenUp {
+		offsets.Start = c.DeletedBefore
 	}
+	next.StartOffset = max(state.StartOffset, offsets.Start)
 	if end := remote.HostedView(l.Partition, &next).End; offsets.LocalStart > end {
 		return fault.Precondition.Errorf("offsets %d to %d of %s were tiered into another store: set store.url to that one", end, offsets.LocalStart-1, l.Partition)
 	}

@@ -189,7 +189,18 @@ func (ls *Logs) DeleteRecords(ctx context.Context, p kafka.Partition, before int
 	if err := l.advanceStart(ctx, before); err != nil {
 		return 0, err
 	}
-	return l.View().Start, nil
+	if before > l.claim.Load().GivenUp {
+		return l.View().Start, nil
+	}
+	// The start offset has not moved, and another store may still have these records.
+	return l.View().Start, l.inTurn(ctx, func(context.Context) error {
+		c := *l.claim.Load()
+		if before <= c.DeletedBefore {
+			return nil
+		}
+		c.DeletedBefore = before
+		return l.saveClaim(c)
+	})
 }
 
 // rememberedDeletes is how many deleted logs of one name a state lists.
@@ -210,7 +221,14 @@ func (ls *Logs) Delete(ctx context.Context, p kafka.Partition) error {
 		return fault.Precondition.Errorf("`tiercel adopt` must first replace the local log: %w", err)
 	}
 	if l != nil && (p.TopicID.IsZero() || p.TopicID == l.Partition.TopicID) {
-		l.agreed = l.agreed && !l.claim.Load().Lost
+		c := *l.claim.Load()
+		if end := l.Local.Offsets().End; c.damage == nil && end != c.DeleteEnd {
+			c.DeleteEnd = end
+			if err := l.saveClaim(c); err != nil {
+				return err
+			}
+		}
+		l.agreed = l.agreed && !c.Lost
 		err = l.change(ctx, func(s *remote.LogState) {
 			s.Deleted = slices.Concat(s.Deleted[max(len(s.Deleted)-rememberedDeletes+1, 0):], []kafka.ID{s.TopicID})
 		})

@@ -39,27 +39,27 @@ func (ls *Logs) checkRetention(p kafka.Partition, state *remote.LogState) error 
 	return nil
 }
 
-// hostsOthers reports whether the topic's settings here govern another log, or may
-// once that is repaired.
-func (ls *Logs) hostsOthers(p kafka.Partition) bool {
+// hostsOthers reports whether the topic's settings here govern another log. For one
+// that is damaged, whose owner cannot be told, the caller gives the answer.
+func (ls *Logs) hostsOthers(p kafka.Partition, ifDamaged bool) bool {
 	return slices.ContainsFunc(ls.manager.Partitions(), func(other localog.Partition) bool {
 		if other.Topic != p.Topic || other.Index == p.Number {
 			return false
 		}
 		l := ls.find(nameOf(other))
-		if l == nil {
-			return true
+		if l == nil || l.claim.Load().damage != nil {
+			return ifDamaged
 		}
 		c := l.claim.Load()
-		return c.damage != nil || c.State != nil && c.State.Owner == ls.SidecarID && !l.removed()
+		return c.State != nil && c.State.Owner == ls.SidecarID && !l.removed()
 	})
 }
 
 // importSettings gives a topic the settings that a log had elsewhere. It never
 // shortens the retention of that log, or of another that is here.
-func (ls *Logs) importSettings(p kafka.Partition, state *remote.LogState) error {
+func (ls *Logs) importSettings(p kafka.Partition, state *remote.LogState, hostsOthers bool) error {
 	own, wanted := ls.Settings.Overrides(p.Topic), map[string]string{}
-	if !ls.hostsOthers(p) {
+	if !hostsOthers {
 		maps.Copy(wanted, state.Overrides)
 	}
 	maps.Copy(wanted, shorter(retentionOf(ls.Settings.Topic(p.Topic)), state.Retention))
