@@ -2,6 +2,7 @@ package metadata
 
 import (
 	"bytes"
+	"cmp"
 
 	bolt "go.etcd.io/bbolt"
 )
@@ -42,10 +43,10 @@ func (s *Store) Find(p Partition, epoch int32, offset int64) (found Found, err e
 			return err
 		}
 		prefix := epochKey(p, epoch)
-		cursor := tx.Bucket(epochsBucket).Cursor()
+		cursor := newCursor(tx, epochsBucket)
 		var best *spanEntry
-		key, value := cursor.Seek(be.AppendUint64(bytes.Clone(prefix), uint64(max(offset, 0))))
-		for ; bytes.HasPrefix(key, prefix); key, value = cursor.Next() {
+		key, value := cursor.seek(be.AppendUint64(bytes.Clone(prefix), uint64(max(offset, 0))))
+		for ; bytes.HasPrefix(key, prefix); key, value = cursor.next() {
 			entry, err := decodeSpan(p, prefix, key, value)
 			if err != nil {
 				return err
@@ -58,8 +59,8 @@ func (s *Store) Find(p Partition, epoch int32, offset int64) (found Found, err e
 				best = &entry
 			}
 		}
-		if best == nil {
-			return ErrNotFound
+		if best == nil || cursor.err != nil {
+			return cmp.Or(cursor.err, ErrNotFound)
 		}
 		found, err = best.found(tx)
 		return err
@@ -71,14 +72,10 @@ func (s *Store) Find(p Partition, epoch int32, offset int64) (found Found, err e
 func (s *Store) Last(p Partition, epoch int32) (found Found, err error) {
 	err = s.view(func(tx *bolt.Tx) error {
 		prefix := epochKey(p, epoch)
-		cursor := tx.Bucket(epochsBucket).Cursor()
-		back := cursor.Prev
-		if after, _ := cursor.Seek(past(prefix)); after == nil {
-			back = cursor.Last
-		}
-		key, value := back()
+		cursor := newCursor(tx, epochsBucket)
+		key, value := cursor.before(past(prefix))
 		if !bytes.HasPrefix(key, prefix) {
-			return ErrNotFound
+			return cmp.Or(cursor.err, ErrNotFound)
 		}
 		entry, err := decodeSpan(p, prefix, key, value)
 		if err == nil {

@@ -2,6 +2,7 @@ package metadata
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -94,9 +95,9 @@ func put(tx *bolt.Tx, books summaries, segment Segment) error {
 }
 
 func get(tx *bolt.Tx, dir []byte, id *pb.RemoteLogSegmentId) (Segment, error) {
-	sealed := tx.Bucket(idsBucket).Get(dir)
+	sealed, err := lookUp(tx, idsBucket, dir)
 	if sealed == nil {
-		return Segment{}, ErrNotFound
+		return Segment{}, cmp.Or(err, ErrNotFound)
 	}
 	place, err := unseal(dir, sealed)
 	if err != nil {
@@ -123,15 +124,15 @@ func (s *Store) Get(id *pb.RemoteLogSegmentId) (segment Segment, err error) {
 func (s *Store) States(after, through string) (map[string]pb.RemoteLogSegmentState, error) {
 	states := map[string]pb.RemoteLogSegmentState{}
 	return states, s.view(func(tx *bolt.Tx) error {
-		cursor := tx.Bucket(idsBucket).Cursor()
-		for dir, sealed := cursor.Seek([]byte(after + "\x00")); dir != nil && string(dir) <= through; dir, sealed = cursor.Next() {
+		cursor := newCursor(tx, idsBucket)
+		for dir, sealed := cursor.seek([]byte(after + "\x00")); dir != nil && string(dir) <= through; dir, sealed = cursor.next() {
 			place, err := unseal(dir, sealed)
 			if err != nil {
 				return err
 			}
 			states[string(dir)] = pb.RemoteLogSegmentState(place[8])
 		}
-		return nil
+		return cursor.err
 	})
 }
 
@@ -175,14 +176,14 @@ func (s *Store) List(q Query) (page Page, err error) {
 		from = q.After
 	}
 	err = s.view(func(tx *bolt.Tx) error {
-		cursor, size, scanned := tx.Bucket(segmentsBucket).Cursor(), 0, 0
-		for key, value := cursor.Seek(from); key != nil && bytes.HasPrefix(key, prefix); {
+		cursor, size, scanned := newCursor(tx, segmentsBucket), 0, 0
+		for key, value := cursor.seek(from); key != nil && bytes.HasPrefix(key, prefix); {
 			if p := parsePartitionKey(key); q.Partition != nil && p.Number != *q.Partition {
 				next := Partition{Topic: p.Topic, TopicID: p.TopicID, Number: *q.Partition}.listKey()
 				if p.Number > *q.Partition {
 					next = past(append(topicKey(p.Topic), p.TopicID...))
 				}
-				key, value = cursor.Seek(next)
+				key, value = cursor.seek(next)
 				continue
 			}
 			if scanned++; len(page.Segments) == q.Limit || size > maxPageBytes || scanned > maxPageScanned {
@@ -196,9 +197,9 @@ func (s *Store) List(q Query) (page Page, err error) {
 			if q.LeaderEpoch == nil || hasKey(segment.Metadata.SegmentLeaderEpochs, *q.LeaderEpoch) {
 				page.Segments, size = append(page.Segments, segment), size+len(value)
 			}
-			key, value = cursor.Next()
+			key, value = cursor.next()
 		}
-		return nil
+		return cursor.err
 	})
 	return page, err
 }

@@ -69,9 +69,9 @@ func (all summaries) save(tx *bolt.Tx) error {
 
 func loadSummary(tx *bolt.Tx, p Partition) (*Summary, error) {
 	summary := &Summary{Partition: p}
-	sealed := tx.Bucket(partitionsBucket).Get(p.key())
+	sealed, err := lookUp(tx, partitionsBucket, p.key())
 	if sealed == nil {
-		return summary, nil
+		return summary, err
 	}
 	value, err := unseal(p.key(), sealed)
 	if err == nil && json.Unmarshal(value, summary) != nil {
@@ -173,11 +173,11 @@ func (s *Store) Summary(p Partition) (summary *Summary, err error) {
 func (s *Store) Partitions(topic string) (partitions []Partition, err error) {
 	prefix := topicKey(topic)
 	err = s.view(func(tx *bolt.Tx) error {
-		cursor := tx.Bucket(partitionsBucket).Cursor()
-		for key, _ := cursor.Seek(prefix); key != nil && bytes.HasPrefix(key, prefix); key, _ = cursor.Next() {
+		cursor := newCursor(tx, partitionsBucket)
+		for key, _ := cursor.seek(prefix); key != nil && bytes.HasPrefix(key, prefix); key, _ = cursor.next() {
 			partitions = append(partitions, parsePartitionKey(key))
 		}
-		return nil
+		return cursor.err
 	})
 	return partitions, err
 }
