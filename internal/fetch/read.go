@@ -20,7 +20,7 @@ import (
 const (
 	// measuredSegments bounds the work of measuring a log of tiny segments.
 	measuredSegments = 64
-	// rereads is how often a read starts over because a segment went meanwhile.
+	// rereads is how often in a row a read starts over because a segment went meanwhile.
 	rereads = 3
 )
 
@@ -83,6 +83,9 @@ func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool)
 				more, err = t.fromBucket(ctx)
 			}
 			gone := errors.Is(err, localog.ErrOutOfRange) || fault.NotFound.Has(err) || fault.DataLoss.Has(err)
+			if p.sent > sent {
+				tries = 0
+			}
 			if gone && p.sent == sent && tries < rereads {
 				tries++
 				if err = f.explain(ctx, p, err); err == nil {
