@@ -13,8 +13,8 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-// No topic's name starts with "!".
-const probePrefix = "!probe/"
+// ProbePrefix is where Check writes. No topic's name starts with "!".
+const ProbePrefix = "!probe/"
 
 // Report is what Check found out about a store.
 type Report struct {
@@ -30,8 +30,8 @@ type Report struct {
 // If b comes from Open or Wrap and the store lacks conditional writes, b looks
 // before each write with IfAbsent from then on.
 func Check(ctx context.Context, b store.Bucket, options Options) (Report, error) {
-	p := probe{bucket: b, key: probePrefix + rand.Text(), content: []byte(rand.Text())}
-	if _, err := b.List(ctx, store.ListRequest{Prefix: probePrefix}); err != nil {
+	p := probe{bucket: b, key: ProbePrefix + rand.Text(), content: []byte(rand.Text())}
+	if _, err := b.List(ctx, store.ListRequest{Prefix: ProbePrefix}); err != nil {
 		return Report{}, diagnose(ctx, err, "s3:ListBucket", options)
 	}
 	if options.ReadOnly {
@@ -95,7 +95,7 @@ func (p *probe) read(ctx context.Context) error {
 }
 
 func (p *probe) listed(ctx context.Context) (bool, error) {
-	for req := (store.ListRequest{Prefix: probePrefix}); ; {
+	for req := (store.ListRequest{Prefix: ProbePrefix}); ; {
 		page, err := p.bucket.List(ctx, req)
 		for _, object := range page.Objects {
 			if object.Key == p.key {

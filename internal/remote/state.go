@@ -81,6 +81,18 @@ func (t *Tier) stateNumbers(ctx context.Context, name kafka.Partition) (numbers 
 	return numbers, err
 }
 
+// GetState reads and checks the state at one key of the log of that name.
+func GetState(ctx context.Context, bucket store.Bucket, name kafka.Partition, key string) (*LogState, error) {
+	state := new(LogState)
+	if err := StateFormat.Get(ctx, bucket, key, state); err != nil {
+		return nil, err
+	}
+	if key != stateKey(name, state.Number) || len(state.Epochs) == 0 || !state.Epochs.Ascends() || state.StartOffset < 0 {
+		return nil, fault.DataLoss.Errorf("%s is damaged: its number, epochs or start offset are impossible", key)
+	}
+	return state, nil
+}
+
 // ReadState returns the newest state of the log of that name, or nil.
 func (t *Tier) ReadState(ctx context.Context, name kafka.Partition) (*LogState, error) {
 	for range copyAttempts {
@@ -88,15 +100,8 @@ func (t *Tier) ReadState(ctx context.Context, name kafka.Partition) (*LogState, 
 		if err != nil || len(numbers) == 0 {
 			return nil, err
 		}
-		state, number := new(LogState), numbers[len(numbers)-1]
-		err = StateFormat.Get(ctx, t.bucket, stateKey(name, number), state)
-		if err == nil && (state.Number != number || len(state.Epochs) == 0 || !state.Epochs.Ascends() || state.StartOffset < 0) {
-			err = fault.DataLoss.Errorf("%s is damaged: its number, epochs or start offset are impossible", stateKey(name, number))
-		}
-		if err == nil {
-			return state, nil
-		} else if !errors.Is(err, store.ErrNotFound) {
-			return nil, err
+		if state, err := GetState(ctx, t.bucket, name, stateKey(name, numbers[len(numbers)-1])); !errors.Is(err, store.ErrNotFound) {
+			return state, err
 		}
 	}
 	return nil, fault.Unavailable.Errorf("the state of %s changes faster than it can be read", name)

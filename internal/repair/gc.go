@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tiercel/tiercel/internal/bucket"
 	"github.com/tiercel/tiercel/internal/fault"
 	"github.com/tiercel/tiercel/internal/kafka"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -59,13 +60,10 @@ type GCReport struct {
 	Failed []Finding `json:"failed"`
 }
 
-const (
-	probePrefix = "!probe/"
-	// probeLifetime is how long a starting sidecar is given to finish its probe.
-	probeLifetime = 5 * time.Second
-)
+// probeLifetime is how long a starting sidecar is given to finish its probe.
+const probeLifetime = 5 * time.Second
 
-var probeKeyPattern = regexp.MustCompile(`^` + probePrefix + `[A-Z2-7]{26,}$`)
+var probeKeyPattern = regexp.MustCompile(`^` + bucket.ProbePrefix + `[A-Z2-7]{26,}$`)
 
 type collector struct {
 	*Store
@@ -105,7 +103,7 @@ func (c *collector) run(ctx context.Context) error {
 		listed.add(found.ByName[segment.DataName].Size)
 	})
 	if err == nil {
-		err = c.list(ctx, store.ListRequest{Prefix: probePrefix}, func(listing store.Listing) {
+		err = c.list(ctx, store.ListRequest{Prefix: bucket.ProbePrefix}, func(listing store.Listing) {
 			for _, object := range listing.Objects {
 				if probeKeyPattern.MatchString(object.Key) {
 					probes[object.Key] = []store.Object{object}

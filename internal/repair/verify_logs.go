@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path"
 	"regexp"
 	"slices"
 	"strconv"
@@ -60,11 +59,7 @@ func (v *verifier) checkLogs(ctx context.Context) {
 func (v *verifier) checkStates(ctx context.Context, name kafka.Partition, keys []string) {
 	slices.Sort(keys)
 	for _, key := range keys {
-		state := new(remote.LogState)
-		err := remote.StateFormat.Get(ctx, v.bucket, key, state)
-		if err == nil && (path.Base(key) != fmt.Sprintf("%020d.json", state.Number) || len(state.Epochs) == 0 || !state.Epochs.Ascends() || state.StartOffset < 0) {
-			err = fault.DataLoss.Errorf("%s is damaged: its number, epochs or start offset are impossible", key)
-		}
+		state, err := remote.GetState(ctx, v.bucket, name, key)
 		if err != nil && !errors.Is(err, store.ErrNotFound) {
 			v.note(ctx, problem{key, err})
 		} else if err == nil && key == keys[len(keys)-1] && state.Live() {
