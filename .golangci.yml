@@ -22,9 +22,9 @@ linters:
             - {pkg: github.com/aws, desc: localog imports no S3}
             - {pkg: github.com/minio, desc: localog imports no S3}
         leaves:
-          files: ["**/localog/batch/**", "**/internal/limit/**", "**/internal/fault/**", "**/internal/kafka/**", "!$test"]
+          files: ["**/localog/batch/**", "**/internal/limit/**", "**/internal/errkind/**", "**/internal/ids/**", "!$test"]
           list-mode: lax
-          allow: [github.com/tiercel/tiercel/internal/fault, github.com/tiercel/tiercel/proto]
+          allow: [github.com/tiercel/tiercel/internal/errkind, github.com/tiercel/tiercel/proto]
           deny:
             - {pkg: github.com/tiercel/tiercel, desc: this package is a leaf}
         below-server:
@@ -36,20 +36,20 @@ linters:
           deny:
             - {pkg: github.com/tiercel/tiercel/internal/fetch, desc: nothing calls upward}
         below-hosted:
-          files: ["**/internal/{repair,remote,cache,segment,bucket,config}/**", "**/store/**", "**/metadata/**", "!$test"]
+          files: ["**/internal/{repair,remote,cache,segment,storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
           deny:
             - {pkg: github.com/tiercel/tiercel/internal/hosted, desc: nothing calls upward}
             - {pkg: github.com/tiercel/tiercel/internal/repair, desc: nothing calls upward}
         below-remote:
-          files: ["**/internal/{cache,segment,bucket,config}/**", "**/store/**", "**/metadata/**", "!$test"]
+          files: ["**/internal/{cache,segment,storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
           deny:
             - {pkg: github.com/tiercel/tiercel/internal/remote, desc: nothing calls upward}
         below-cache:
-          files: ["**/internal/{segment,bucket,config}/**", "**/store/**", "**/metadata/**", "!$test"]
+          files: ["**/internal/{segment,storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
           deny:
             - {pkg: github.com/tiercel/tiercel/internal/cache, desc: nothing calls upward}
         below-segment:
-          files: ["**/internal/{bucket,config}/**", "**/store/**", "**/metadata/**", "!$test"]
+          files: ["**/internal/{storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
           deny:
             - {pkg: github.com/tiercel/tiercel/internal/segment, desc: nothing calls upward}
         metadata:

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/tiercel/tiercel/internal/testenv"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/testenv"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -35,7 +35,7 @@ var successors = map[pb.RemoteLogSegmentState][]pb.RemoteLogSegmentState{
 func (s *Store) Put(segments ...Segment) error {
 	for _, segment := range segments {
 		given := segment.Metadata.GetRemoteLogSegmentId()
-		if id, err := kafka.ParseSegmentID(given); err != nil {
+		if id, err := ids.ParseSegmentID(given); err != nil {
 			return err
 		} else if id.Dir() != string(dirKey(given)) || segment.Metadata.StartOffset < 0 {
 			return fmt.Errorf("segment %s: want ids of %d characters, and a start offset of 0 or more", id, idLength)

@@ -11,7 +11,7 @@ import (
 	bolt "go.etcd.io/bbolt"
 	"pgregory.net/rapid"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -26,12 +26,12 @@ func openStore(t *testing.T, options Options) *Store {
 }
 
 func newPartition(topic string, number int32) Partition {
-	return Partition{Topic: topic, TopicID: kafka.NewID().String(), Number: number}
+	return Partition{Topic: topic, TopicID: ids.NewID().String(), Number: number}
 }
 
 // segmentOf returns a function that gives one segment in any state.
 func segmentOf(p Partition, start, end int64, epochs map[int32]int64) func(pb.RemoteLogSegmentState) Segment {
-	id := &pb.RemoteLogSegmentId{Topic: p.Topic, TopicId: p.TopicID, Partition: p.Number, Id: kafka.NewID().String()}
+	id := &pb.RemoteLogSegmentId{Topic: p.Topic, TopicId: p.TopicID, Partition: p.Number, Id: ids.NewID().String()}
 	return func(state pb.RemoteLogSegmentState) Segment {
 		return Segment{Metadata: &pb.RemoteLogSegmentMetadata{
 			RemoteLogSegmentId: id, StartOffset: start, EndOffset: end, SegmentLeaderEpochs: epochs, SegmentSizeInBytes: 5 << 30, State: state,

@@ -9,7 +9,7 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 )
 
 // Summary sums up a partition, whatever the number of its segments.
@@ -92,7 +92,7 @@ func spansOf(s Segment) []span {
 		return nil
 	}
 	var spans []span
-	history := kafka.HistoryOf(m.SegmentLeaderEpochs)
+	history := ids.HistoryOf(m.SegmentLeaderEpochs)
 	for i, e := range history {
 		first, last := max(e.Offset, m.StartOffset), min(history.End(i)-1, m.EndOffset)
 		if len(spans) == 0 {

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/localog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -20,7 +20,7 @@ func checkOptionalTopic(topic string) error {
 	if topic == "" {
 		return nil
 	}
-	return kafka.CheckTopic(topic)
+	return ids.CheckTopic(topic)
 }
 
 func (s adminService) DescribeConfigs(ctx context.Context, request *pb.DescribeConfigsRequest) (*pb.DescribeConfigsResponse, error) {
@@ -78,7 +78,7 @@ const maxListedSegments = 50_000
 func (s adminService) DescribeLogDirs(_ context.Context, request *pb.DescribeLogDirsRequest) (*pb.DescribeLogDirsResponse, error) {
 	wanted := map[string]bool{}
 	for _, topic := range request.Topics {
-		if err := kafka.CheckTopic(topic); err != nil {
+		if err := ids.CheckTopic(topic); err != nil {
 			return nil, err
 		}
 		wanted[topic] = true

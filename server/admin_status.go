@@ -8,7 +8,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/hosted"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -30,7 +30,7 @@ var readableFormats = map[string]int32{
 
 // knownPartition is a partition in either tier.
 type knownPartition struct {
-	kafka.Partition
+	ids.Partition
 	log            *hosted.Log
 	hostedSegments bool
 	// offline is why its local log could not be opened.
@@ -68,7 +68,7 @@ func (s adminService) GetStatus(_ context.Context, request *pb.GetStatusRequest)
 
 func (s adminService) knownPartitions(topic string) ([]knownPartition, error) {
 	stored, err := s.tier.Partitions(topic)
-	known := map[kafka.Partition]knownPartition{}
+	known := map[ids.Partition]knownPartition{}
 	for p, hostedSegments := range stored {
 		known[p] = knownPartition{Partition: p, hostedSegments: hostedSegments}
 	}
@@ -78,7 +78,7 @@ func (s adminService) knownPartitions(topic string) ([]knownPartition, error) {
 	}
 	for _, dir := range s.logs.Dirs() {
 		for _, log := range dir.Logs {
-			if p := (kafka.Partition{Topic: log.Partition.Topic, Number: log.Partition.Index}); log.Err != nil && !open[log.Partition] {
+			if p := (ids.Partition{Topic: log.Partition.Topic, Number: log.Partition.Index}); log.Err != nil && !open[log.Partition] {
 				known[p] = knownPartition{Partition: p, offline: log.Err}
 			}
 		}

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -52,7 +52,7 @@ func (s *sidecar) serverOptions() []grpc.ServerOption {
 				}
 				defer streams.Add(-1)
 				if streams.Add(1) > maxStreams {
-					return fault.Exhausted.Errorf("the sidecar serves at most %d streaming calls at once", maxStreams)
+					return errkind.Exhausted.Errorf("the sidecar serves at most %d streaming calls at once", maxStreams)
 				}
 				return handler(server, stream)
 			})
@@ -69,7 +69,7 @@ func (s boundStream) Context() context.Context { return s.ctx }
 
 // call gives a handler's error its status code, and counts it.
 func (s *sidecar) call(method string, handler func() error) error {
-	outcome := statusOf(fault.Catch(handler))
+	outcome := statusOf(errkind.Catch(handler))
 	method = strings.TrimPrefix(method, "/")
 	s.metrics.Called(method, outcome.Code().String())
 	s.logFailure(method, outcome)
@@ -90,7 +90,7 @@ func (s *sidecar) logFailure(method string, outcome *status.Status) {
 // untilShutdown returns a context for work that is better resumed than waited for.
 func (s *sidecar) untilShutdown(ctx context.Context) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	stop := context.AfterFunc(s.stopping, func() { cancel(fault.Unavailable.Errorf("the sidecar is shutting down")) })
+	stop := context.AfterFunc(s.stopping, func() { cancel(errkind.Unavailable.Errorf("the sidecar is shutting down")) })
 	return ctx, func() { stop(); cancel(nil) }
 }
 
@@ -99,11 +99,11 @@ func checkSizes(ctx context.Context, segments ...*pb.RemoteLogSegmentMetadata) e
 	for _, text := range metadata.ValueFromIncomingContext(ctx, maxSegmentHeader) {
 		most, err := strconv.ParseInt(strings.TrimSpace(text), 10, 64)
 		if err != nil || most < 1 {
-			return fault.Invalid.Errorf("header %s is %.40q: want a count of bytes, 1 or more", maxSegmentHeader, text)
+			return errkind.Invalid.Errorf("header %s is %.40q: want a count of bytes, 1 or more", maxSegmentHeader, text)
 		}
 		for _, m := range segments {
 			if id := m.GetRemoteLogSegmentId(); m.GetSegmentSizeInBytes() > most {
-				return fault.Precondition.Errorf("segment %.40s of %.260s-%d has %d bytes, and the caller has declared that it handles at most %d (%s)",
+				return errkind.Precondition.Errorf("segment %.40s of %.260s-%d has %d bytes, and the caller has declared that it handles at most %d (%s)",
 					id.GetId(), id.GetTopic(), id.GetPartition(), m.SegmentSizeInBytes, most, maxSegmentHeader)
 			}
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -35,7 +35,7 @@ func (r *rig) copyLater(ctx context.Context, request *pb.CopySegmentRequest) <-c
 }
 
 func (r *rig) collect(given *pb.RemoteLogSegmentId) {
-	id, _ := kafka.ParseSegmentID(given)
+	id, _ := ids.ParseSegmentID(given)
 	assert.NoError(r.t, errOf(segment.Collect(r.ctx, r.bucket, id)))
 }
 
@@ -163,7 +163,7 @@ func TestCompletingAnUploadGoesWrong(t *testing.T) {
 		}
 		expired := r.requestFor(twoParts)
 		once(func(s step) error {
-			id, _ := kafka.ParseSegmentID(expired.Metadata.RemoteLogSegmentId)
+			id, _ := ids.ParseSegmentID(expired.Metadata.RemoteLogSegmentId)
 			return errors.Join(segment.DropUploads(r.ctx, r.bucket, id), s.do())
 		})
 		require.NoError(t, errOf(r.tryCopy(r.ctx, expired)))
@@ -224,9 +224,9 @@ func TestASourceThatChangesDuringTheCopy(t *testing.T) {
 // The remover is stopped after each of its own steps too, while the copy runs on.
 func TestARemovalAtEachStepOfACopyIsNeverMissed(t *testing.T) {
 	t.Parallel()
-	for name, remove := range map[string]func(context.Context, store.Bucket, kafka.SegmentID) error{
+	for name, remove := range map[string]func(context.Context, store.Bucket, ids.SegmentID) error{
 		"delete": segment.Delete,
-		"gc": func(ctx context.Context, b store.Bucket, id kafka.SegmentID) error {
+		"gc": func(ctx context.Context, b store.Bucket, id ids.SegmentID) error {
 			return errOf(segment.Collect(ctx, b, id))
 		},
 	} {
@@ -245,9 +245,9 @@ func TestARemovalAtEachStepOfACopyIsNeverMissed(t *testing.T) {
 	}
 }
 
-func crossCopy(r *rig, log []byte, copyStep, removalStep int64, remove func(context.Context, store.Bucket, kafka.SegmentID) error) {
+func crossCopy(r *rig, log []byte, copyStep, removalStep int64, remove func(context.Context, store.Bucket, ids.SegmentID) error) {
 	request, where := r.requestFor(log), fmt.Sprintf("copy step %d, removal step %d", copyStep, removalStep)
-	id, _ := kafka.ParseSegmentID(request.Metadata.RemoteLogSegmentId)
+	id, _ := ids.ParseSegmentID(request.Metadata.RemoteLogSegmentId)
 	var copySteps, removalSteps atomic.Int64
 	remover, removed := &steps{}, make(chan struct{})
 	paused, resume := remover.hold(func(step) bool { return removalSteps.Add(1) == removalStep+1 })

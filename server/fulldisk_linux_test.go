@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/tiercel/tiercel/internal/testenv"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 )
 
 func TestADiskThatFilledUpDuringAnOutageIsFreedUnaided(t *testing.T) {

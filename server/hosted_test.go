@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 	"github.com/tiercel/tiercel/store"

@@ -6,9 +6,9 @@ import (
 	"math"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/fetch"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -66,18 +66,18 @@ func parseFetch(request *pb.FetchRequest, serverMost int64) (fetch.Request, erro
 		parsed.MaxWait = 0
 	}
 	if n := len(request.Partitions); n == 0 || n > maxFetchPartitions {
-		return parsed, fault.Invalid.Errorf("partitions has %d entries: want 1 to %d", n, maxFetchPartitions)
+		return parsed, errkind.Invalid.Errorf("partitions has %d entries: want 1 to %d", n, maxFetchPartitions)
 	}
 	if request.MaxBytes < 0 || request.GetMinBytes() < 0 || request.GetMaxWaitMs() < 0 {
-		return parsed, fault.Invalid.Errorf("max_bytes %d, min_bytes %d and max_wait_ms %d: want 0 or more", request.MaxBytes, request.GetMinBytes(), request.GetMaxWaitMs())
+		return parsed, errkind.Invalid.Errorf("max_bytes %d, min_bytes %d and max_wait_ms %d: want 0 or more", request.MaxBytes, request.GetMinBytes(), request.GetMaxWaitMs())
 	}
-	seen := make(map[kafka.Partition]bool, len(request.Partitions))
+	seen := make(map[ids.Partition]bool, len(request.Partitions))
 	for i, given := range request.Partitions {
 		p, err := parsePartition(given)
 		if err == nil && given.MaxBytes < 0 {
-			err = fault.Invalid.Errorf("max_bytes %d: want 0 or more", given.MaxBytes)
+			err = errkind.Invalid.Errorf("max_bytes %d: want 0 or more", given.MaxBytes)
 		} else if err == nil && seen[p.Name()] {
-			err = fault.Invalid.Errorf("%s is named twice", p)
+			err = errkind.Invalid.Errorf("%s is named twice", p)
 		}
 		if err != nil {
 			return parsed, fmt.Errorf("partitions[%d]: %w", i, err)

@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -22,13 +22,13 @@ func (s logService) Append(ctx context.Context, request *pb.AppendRequest) (*pb.
 		return nil, err
 	}
 	if (len(request.Batches) == 0) == (len(request.Records) == 0) {
-		return nil, fault.Invalid.Errorf("give either batches or records")
+		return nil, errkind.Invalid.Errorf("give either batches or records")
 	}
 	if _, known := pb.Durability_name[int32(request.Durability)]; !known {
-		return nil, fault.Invalid.Errorf("durability %d: want DURABILITY_SYNCED or DURABILITY_BUFFERED", request.Durability)
+		return nil, errkind.Invalid.Errorf("durability %d: want DURABILITY_SYNCED or DURABILITY_BUFFERED", request.Durability)
 	}
 	if request.GetExpectedBaseOffset() < 0 {
-		return nil, fault.Invalid.Errorf("expected_base_offset %d: want 0 or more", request.GetExpectedBaseOffset())
+		return nil, errkind.Invalid.Errorf("expected_base_offset %d: want 0 or more", request.GetExpectedBaseOffset())
 	}
 	batches := request.Batches
 	options := localog.AppendOptions{Buffered: request.Durability == pb.Durability_DURABILITY_BUFFERED, ExpectedBaseOffset: request.ExpectedBaseOffset}
@@ -56,7 +56,7 @@ func pack(given []*pb.Record, most int64) ([]byte, error) {
 		record := batch.Record{Timestamp: now, Key: r.Key, Value: r.Value}
 		if r.TimestampMs != nil {
 			if record.Timestamp = *r.TimestampMs; record.Timestamp < -1 {
-				return nil, fault.Invalid.Errorf("records[%d].timestamp_ms is %d: want 0 or more, or -1 for none", i, record.Timestamp)
+				return nil, errkind.Invalid.Errorf("records[%d].timestamp_ms is %d: want 0 or more, or -1 for none", i, record.Timestamp)
 			}
 		}
 		bytes := int64(recordOverhead + len(r.Key) + len(r.Value))
@@ -78,7 +78,7 @@ func (s logService) ListOffsets(ctx context.Context, request *pb.ListOffsetsRequ
 		return nil, err
 	}
 	if request.GetTimestampMs() < 0 {
-		return nil, fault.Invalid.Errorf("timestamp_ms %d: want 0 or more; the reply always has the earliest and the latest offset", request.GetTimestampMs())
+		return nil, errkind.Invalid.Errorf("timestamp_ms %d: want 0 or more; the reply always has the earliest and the latest offset", request.GetTimestampMs())
 	}
 	offsets, err := s.reader.Offsets(ctx, p, request.TimestampMs)
 	return &pb.ListOffsetsResponse{

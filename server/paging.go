@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 )
 
 // The first byte of a token says which listing it belongs to.
@@ -38,7 +38,7 @@ func encodeToken(listing byte, position []byte) string {
 func parsePage(listing byte, request pagedRequest) (size int, position []byte, err error) {
 	size, token := int(request.GetPageSize()), request.GetPageToken()
 	if size < 0 {
-		return 0, nil, fault.Invalid.Errorf("page_size %d: want 0 to %d", size, maxPageSize)
+		return 0, nil, errkind.Invalid.Errorf("page_size %d: want 0 to %d", size, maxPageSize)
 	}
 	if size == 0 || size > maxPageSize {
 		size = maxPageSize
@@ -51,7 +51,7 @@ func parsePage(listing byte, request pagedRequest) (size int, position []byte, e
 		position = raw[1 : len(raw)-4]
 	}
 	if encodeToken(listing, position) != token {
-		return 0, nil, fault.Invalid.Errorf("page_token is not one that this method returned")
+		return 0, nil, errkind.Invalid.Errorf("page_token is not one that this method returned")
 	}
 	return size, position, nil
 }

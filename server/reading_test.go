@@ -19,7 +19,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 

@@ -21,11 +21,11 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 	"github.com/tiercel/tiercel/store/fs"
@@ -151,7 +151,7 @@ func (r *rig) restartWithoutMetadata() {
 
 // encrypt restarts with a new keyring.
 func (r *rig) encrypt() {
-	r.keyring = filepath.Join(r.src, kafka.NewID().String()+".keyring")
+	r.keyring = filepath.Join(r.src, ids.NewID().String()+".keyring")
 	require.NoError(r.t, keyring.Init(r.keyring))
 	r.restart("store.encryption.keyring=" + r.keyring)
 }
@@ -205,7 +205,7 @@ func (r *rig) check() {
 }
 
 func dirOf(m *pb.RemoteLogSegmentMetadata) string {
-	id, _ := kafka.ParseSegmentID(m.RemoteLogSegmentId)
+	id, _ := ids.ParseSegmentID(m.RemoteLogSegmentId)
 	return id.Dir()
 }
 
@@ -239,13 +239,13 @@ func (r *rig) write(name string, content []byte) string {
 
 // writeLog makes a segment of partition 0 of a topic, in a directory of its own.
 func (r *rig) writeLog(topic string, start int64, log []byte) string {
-	dir := filepath.Join(kafka.NewID().String(), topic+"-0")
+	dir := filepath.Join(ids.NewID().String(), topic+"-0")
 	r.write(filepath.Join(dir, "partition.metadata"), []byte("version: 0\ntopic_id: "+topicID))
 	return r.write(filepath.Join(dir, fmt.Sprintf("%020d.log", start)), log)
 }
 
 func newID(topic string) *pb.RemoteLogSegmentId {
-	return &pb.RemoteLogSegmentId{Topic: topic, TopicId: topicID, Id: kafka.NewID().String()}
+	return &pb.RemoteLogSegmentId{Topic: topic, TopicId: topicID, Id: ids.NewID().String()}
 }
 
 // sized describes about that many MiB, in batches of 64 KiB.

@@ -8,9 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/source"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -19,7 +19,7 @@ const progressInterval = time.Second
 func (s segmentService) CopySegment(request *pb.CopySegmentRequest, stream pb.SegmentService_CopySegmentServer) error {
 	ctx, cancel := s.untilShutdown(stream.Context())
 	defer cancel()
-	files, err := source.Open(source.Under(s.settings.Config().SegmentRoots), request.LogPath, request.Metadata, request.Indexes)
+	files, err := partitiondir.Open(partitiondir.Under(s.settings.Config().SegmentRoots), request.LogPath, request.Metadata, request.Indexes)
 	if err != nil {
 		return err
 	}
@@ -62,7 +62,7 @@ func (s segmentService) UploadSegment(stream pb.SegmentService_UploadSegmentServ
 	}
 	src := &segment.Source{Name: "the upload", Metadata: first.GetMetadata(), Stream: in}
 	if src.Metadata == nil {
-		return fault.Invalid.Errorf("metadata is missing: it must be the first message")
+		return errkind.Invalid.Errorf("metadata is missing: it must be the first message")
 	}
 	if _, err := src.Check(); err != nil {
 		return err
@@ -131,7 +131,7 @@ func (in *incoming) next() (*pb.UploadSegmentRequest, error) {
 	case <-in.ctx.Done():
 		return nil, context.Cause(in.ctx)
 	case <-time.After(in.timeout):
-		return nil, fault.Unavailable.Errorf("the client has sent nothing for %v (client.stall.timeout.ms)", in.timeout)
+		return nil, errkind.Unavailable.Errorf("the client has sent nothing for %v (client.stall.timeout.ms)", in.timeout)
 	}
 }
 
@@ -152,7 +152,7 @@ func (in *incoming) spoolIndexes(spools map[pb.IndexType]*segment.Spool, dir str
 			return err
 		}
 		if total += int64(len(index.Data)); total > segment.MaxIndexesBytes {
-			return fault.Invalid.Errorf("index: the limit is %d bytes in all", segment.MaxIndexesBytes)
+			return errkind.Invalid.Errorf("index: the limit is %d bytes in all", segment.MaxIndexesBytes)
 		}
 		if spools[index.Type] == nil {
 			spools[index.Type] = segment.NewSpool(dir)
@@ -165,7 +165,7 @@ func (in *incoming) spoolIndexes(spools map[pb.IndexType]*segment.Spool, dir str
 
 func (in *incoming) takeData(message *pb.UploadSegmentRequest) error {
 	if message.GetMetadata() != nil || message.GetIndex() != nil {
-		return fault.Invalid.Errorf("the messages are out of order: want metadata once, then each index, then data")
+		return errkind.Invalid.Errorf("the messages are out of order: want metadata once, then each index, then data")
 	}
 	in.data = message.GetData()
 	return nil

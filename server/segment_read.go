@@ -7,20 +7,20 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/tiercel/tiercel/internal/cache"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.SegmentService_ReadSegmentServer) error {
 	if request.StartPosition < 0 || request.GetLength() < 0 {
-		return fault.Invalid.Errorf("start_position %d and length %d: want 0 or more", request.StartPosition, request.GetLength())
+		return errkind.Invalid.Errorf("start_position %d and length %d: want 0 or more", request.StartPosition, request.GetLength())
 	}
 	return s.readRemote(stream.Context(), request.SegmentId, func(stored *cache.Segment) (int64, error) {
 		start := request.StartPosition
 		if start > stored.Size {
-			return 0, fault.OutOfRange.Errorf("start_position %d is outside the segment, whose range is 0 to %d", start, stored.Size)
+			return 0, errkind.OutOfRange.Errorf("start_position %d is outside the segment, whose range is 0 to %d", start, stored.Size)
 		}
 		length := stored.Size - start
 		if request.Length != nil {
@@ -71,8 +71,8 @@ func (s segmentService) readRemote(ctx context.Context, given *pb.RemoteLogSegme
 
 // countRemoteRead leaves out what a client asked for wrongly, or gave up on:
 // Kafka does both all the time.
-func (s *sidecar) countRemoteRead(ctx context.Context, p kafka.Partition, bytes int64, err error) {
-	if fault.NotFound.Has(err) || fault.OutOfRange.Has(err) {
+func (s *sidecar) countRemoteRead(ctx context.Context, p ids.Partition, bytes int64, err error) {
+	if errkind.NotFound.Has(err) || errkind.OutOfRange.Has(err) {
 		return
 	}
 	if err != nil && ctx.Err() != nil {

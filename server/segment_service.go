@@ -4,8 +4,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -21,12 +21,12 @@ type partitionRequest interface {
 	GetPartition() int32
 }
 
-func parsePartition(request partitionRequest) (kafka.Partition, error) {
-	return kafka.ParsePartition(request.GetTopic(), request.GetTopicId(), request.GetPartition())
+func parsePartition(request partitionRequest) (ids.Partition, error) {
+	return ids.ParsePartition(request.GetTopic(), request.GetTopicId(), request.GetPartition())
 }
 
-func parseSegmentID(id *pb.RemoteLogSegmentId) (kafka.SegmentID, error) {
-	parsed, err := kafka.ParseSegmentID(id)
+func parseSegmentID(id *pb.RemoteLogSegmentId) (ids.SegmentID, error) {
+	parsed, err := ids.ParseSegmentID(id)
 	if err != nil {
 		return parsed, fmt.Errorf("segment_id: %w", err)
 	}
@@ -61,7 +61,7 @@ func (s segmentService) ListSegments(ctx context.Context, request *pb.ListSegmen
 		return nil, err
 	}
 	if request.GetLeaderEpoch() < 0 {
-		return nil, fault.Invalid.Errorf("leader_epoch %d: want 0 or more", request.GetLeaderEpoch())
+		return nil, errkind.Invalid.Errorf("leader_epoch %d: want 0 or more", request.GetLeaderEpoch())
 	}
 	if request.Topic != "" {
 		p, err := parsePartition(request)
@@ -72,7 +72,7 @@ func (s segmentService) ListSegments(ctx context.Context, request *pb.ListSegmen
 			query.TopicID = p.TopicID.String()
 		}
 	} else if request.Partition != nil || request.TopicId != "" {
-		return nil, fault.Invalid.Errorf("topic is missing: partition and topic_id need it")
+		return nil, errkind.Invalid.Errorf("topic is missing: partition and topic_id need it")
 	}
 	page, err := s.tier.List(ctx, query)
 	if err != nil {
@@ -91,7 +91,7 @@ func (s segmentService) FindSegment(ctx context.Context, request *pb.FindSegment
 		return nil, err
 	}
 	if request.Offset < 0 || request.GetLeaderEpoch() < 0 {
-		return nil, fault.Invalid.Errorf("offset %d and leader_epoch %d: want 0 or more", request.Offset, request.GetLeaderEpoch())
+		return nil, errkind.Invalid.Errorf("offset %d and leader_epoch %d: want 0 or more", request.Offset, request.GetLeaderEpoch())
 	}
 	m, err := s.tier.Find(ctx, s.preferHosted(p), request.Offset, request.LeaderEpoch)
 	if err != nil {
@@ -120,7 +120,7 @@ func (s segmentService) DescribePartition(ctx context.Context, request *pb.Descr
 }
 
 // preferHosted gives a partition without a topic id that of the log hosted here.
-func (s *sidecar) preferHosted(p kafka.Partition) kafka.Partition {
+func (s *sidecar) preferHosted(p ids.Partition) ids.Partition {
 	if l, _ := s.logs.Hosted(p); l != nil {
 		return l.Partition
 	}
@@ -133,7 +133,7 @@ func (s segmentService) DeletePartition(ctx context.Context, request *pb.DeleteP
 		return nil, err
 	}
 	if p.TopicID.IsZero() {
-		return nil, fault.Invalid.Errorf("topic_id is missing: DeletePartition always needs it")
+		return nil, errkind.Invalid.Errorf("topic_id is missing: DeletePartition always needs it")
 	}
 	handedIn, err := s.tier.Recorded(p, false)
 	if err != nil {
@@ -144,7 +144,7 @@ func (s segmentService) DeletePartition(ctx context.Context, request *pb.DeleteP
 		return nil, err
 	}
 	if l, _ := s.logs.Hosted(p); handedIn.Records == 0 && (l != nil || hosted.Segments > 0) {
-		return nil, fault.Precondition.Errorf("%s is a hosted log: use DeleteLog", p)
+		return nil, errkind.Precondition.Errorf("%s is a hosted log: use DeleteLog", p)
 	}
 	return &pb.DeletePartitionResponse{}, s.tier.DeletePartition(ctx, p, false)
 }

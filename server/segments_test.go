@@ -12,9 +12,9 @@ import (
 	"google.golang.org/grpc/codes"
 	grpcmetadata "google.golang.org/grpc/metadata"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -270,7 +270,7 @@ func TestTopicsThatShareANameNeedTheirID(t *testing.T) {
 	newer.TopicId = "00000000-0000-0000-0000-000000000009"
 	m, err := r.tryCopy(r.ctx, &pb.CopySegmentRequest{LogPath: r.writeLog("t", 100, hundred(1).Bytes()), Metadata: &pb.RemoteLogSegmentMetadata{RemoteLogSegmentId: newer}})
 	require.NoError(t, err)
-	assert.Equal(t, kafka.ID{15: 9}.String(), m.RemoteLogSegmentId.TopicId)
+	assert.Equal(t, ids.ID{15: 9}.String(), m.RemoteLogSegmentId.TopicId)
 
 	_, err = r.ListOffsets(r.ctx, &pb.ListOffsetsRequest{Topic: "t"})
 	requireCode(t, codes.InvalidArgument, err, topicID, m.RemoteLogSegmentId.TopicId)

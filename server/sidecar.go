@@ -16,19 +16,19 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/tiercel/tiercel/internal/bucket"
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/durable"
+	"github.com/tiercel/tiercel/internal/envelope"
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/hosted"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/metrics"
 	"github.com/tiercel/tiercel/internal/remote"
-	"github.com/tiercel/tiercel/internal/sealed"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/metadata"
 	"github.com/tiercel/tiercel/store"
 )
@@ -36,7 +36,7 @@ import (
 // storeCheckPatience is how long start-up waits for a store that does not answer.
 const storeCheckPatience = 10 * time.Second
 
-var identityFormat = sealed.Format{Name: "sidecar identity", Version: 1, MaxBytes: 4096}
+var identityFormat = envelope.Format{Name: "sidecar identity", Version: 1, MaxBytes: 4096}
 
 // sidecar is what the services share.
 type sidecar struct {
@@ -108,12 +108,12 @@ func (s *sidecar) openDataDir(dir string) error {
 	s.onClose(lock.Close)
 
 	var identity struct {
-		ID kafka.ID `json:"id"`
+		ID ids.ID `json:"id"`
 	}
 	path := filepath.Join(dir, "sidecar.json")
 	text, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		identity.ID = kafka.NewID()
+		identity.ID = ids.NewID()
 		if text, err = identityFormat.Encode(identity); err == nil {
 			err = errors.Join(durable.WriteFile(path, text), durable.SyncDir(filepath.Dir(dir)))
 		}
@@ -130,12 +130,12 @@ func (s *sidecar) openTier(faults faults) error {
 	if err != nil {
 		return fmt.Errorf("store.encryption.keyring: %w", err)
 	}
-	options := bucket.OptionsOf(c.Store)
+	options := storeclient.OptionsOf(c.Store)
 	options.Observe = func(operation string, bytes int64, took time.Duration, err error) {
 		health.Observe(err)
 		s.metrics.StoreRequest(operation, bytes, took, err)
 	}
-	opened, err := bucket.Open(s.stopping, options)
+	opened, err := storeclient.Open(s.stopping, options)
 	if err != nil {
 		return err
 	}
@@ -167,7 +167,7 @@ func (s *sidecar) openTier(faults faults) error {
 	s.settings.OnChange(setQuotas)
 	// A copy of the disk has the same sidecar id, but is on another host or path.
 	host, _ := os.Hostname()
-	uploaderID := kafka.HashID(fmt.Appendf(nil, "%q %q %q", s.id, host, c.DataDir))
+	uploaderID := ids.HashID(fmt.Appendf(nil, "%q %q %q", s.id, host, c.DataDir))
 	s.tier, err = remote.New(remote.Options{
 		Uploader: segment.Uploader{
 			Bucket: objects, Compression: c.Store.Compression, Keyring: keys, PartBytes: c.Store.PartBytes,
@@ -179,7 +179,7 @@ func (s *sidecar) openTier(faults faults) error {
 		},
 		Metadata: meta, ReadOnly: c.Store.ReadOnly, Health: health, CopyThreads: c.CopyThreads, RefreshPages: c.RefreshPages,
 		Check: func(ctx context.Context) (bool, error) {
-			report, err := bucket.Check(ctx, opened, options)
+			report, err := storeclient.Check(ctx, opened, options)
 			if err == nil && !report.ConditionalWrites && !c.Store.ReadOnly {
 				s.log.Warn("the store lacks conditional writes, so two sidecars that write one key at the same moment are not kept apart")
 			}

@@ -10,24 +10,24 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/metadata"
 	"github.com/tiercel/tiercel/store"
 )
 
-var codesByKind = map[fault.Kind]codes.Code{
-	fault.Invalid:      codes.InvalidArgument,
-	fault.NotFound:     codes.NotFound,
-	fault.Exists:       codes.AlreadyExists,
-	fault.OutOfRange:   codes.OutOfRange,
-	fault.Denied:       codes.PermissionDenied,
-	fault.DataLoss:     codes.DataLoss,
-	fault.Unavailable:  codes.Unavailable,
-	fault.Exhausted:    codes.ResourceExhausted,
-	fault.Precondition: codes.FailedPrecondition,
-	fault.Internal:     codes.Internal,
+var codesByKind = map[errkind.Kind]codes.Code{
+	errkind.Invalid:      codes.InvalidArgument,
+	errkind.NotFound:     codes.NotFound,
+	errkind.Exists:       codes.AlreadyExists,
+	errkind.OutOfRange:   codes.OutOfRange,
+	errkind.Denied:       codes.PermissionDenied,
+	errkind.DataLoss:     codes.DataLoss,
+	errkind.Unavailable:  codes.Unavailable,
+	errkind.Exhausted:    codes.ResourceExhausted,
+	errkind.Precondition: codes.FailedPrecondition,
+	errkind.Internal:     codes.Internal,
 }
 
 // codesByCause is in order, since an error may have several causes. No error of
@@ -56,7 +56,7 @@ func statusOf(err error) *status.Status {
 }
 
 func codeOf(err error) codes.Code {
-	if code, ok := codesByKind[fault.KindOf(err)]; ok {
+	if code, ok := codesByKind[errkind.KindOf(err)]; ok {
 		return code
 	}
 	for _, row := range codesByCause {

@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/auth"
-	"github.com/tiercel/tiercel/internal/auth/authtest"
 	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/testenv/testcerts"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -57,14 +57,14 @@ func TestListingsFollowPageTokens(t *testing.T) {
 }
 
 func TestConnectionFailuresSayWhatToDo(t *testing.T) {
-	ca, stranger := authtest.NewAuthority(t), authtest.NewAuthority(t)
+	ca, stranger := testcerts.NewAuthority(t), testcerts.NewAuthority(t)
 	settings := config.Config{Listen: "127.0.0.1:0", TLS: config.TLS{ClientCAFile: ca.File}, Auth: config.Auth{Read: []string{"reader"}}}
 	settings.TLS.CertFile, settings.TLS.KeyFile = ca.IssueServer(t)
 	guard, err := auth.New(settings, slog.New(slog.DiscardHandler))
 	require.NoError(t, err)
 	secure, plain := startFake(t, &fakeSidecar{}, guard.ServerOptions()...).address, startFake(t, &fakeSidecar{}).address
-	as := func(issuer *authtest.Authority, name string) string {
-		cert, key := issuer.Issue(t, authtest.Named(name))
+	as := func(issuer *testcerts.Authority, name string) string {
+		cert, key := issuer.Issue(t, testcerts.Named(name))
 		return " --tls-ca " + ca.File + " --tls-cert " + cert + " --tls-key " + key
 	}
 	t.Chdir(t.TempDir())
@@ -89,7 +89,7 @@ func TestConnectionFailuresSayWhatToDo(t *testing.T) {
 	_, _, err = callSidecar(t.Context(), secure, nil, "status"+as(ca, "reader"))
 	assert.NoError(t, err)
 
-	cert, key := ca.Issue(t, authtest.Named("reader"))
+	cert, key := ca.Issue(t, testcerts.Named("reader"))
 	var keystore []byte
 	for _, path := range []string{key, cert} {
 		content, err := os.ReadFile(path)

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 )
 
 // parsedFlag is a flag whose value is checked as it is parsed.
@@ -111,10 +111,10 @@ func parseDuration(text string) (time.Duration, error) {
 	return days + rest, nil
 }
 
-func parseTopic(text string) (string, error) { return text, kafka.CheckTopic(text) }
+func parseTopic(text string) (string, error) { return text, ids.CheckTopic(text) }
 
 func parseID(text string) (string, error) {
-	id, err := kafka.ParseID(text)
+	id, err := ids.ParseID(text)
 	return id.String(), err
 }
 
@@ -134,7 +134,7 @@ func (p *partitionFlags) register(cmd *cobra.Command) {
 func (p partitionFlags) String() string { return partitionName(p.topic, p.number) }
 
 func partitionName(topic string, number int32) string {
-	return kafka.Partition{Topic: topic, Number: number}.String()
+	return ids.Partition{Topic: topic, Number: number}.String()
 }
 
 // filterFlags narrow a command to a topic, or to one of its partitions.

@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/repair"
 )
 
@@ -26,7 +26,7 @@ restore is interrupted, run it again: it checks what it has, and goes on.`,
   tiercel restore --set store.url=s3://archive/cluster-1 --topic events --to . --from-offset 1000 --to-offset 1999`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if options.Partition, err = kafka.ParsePartition(partition.topic, partition.topicID, partition.number); err != nil {
+			if options.Partition, err = ids.ParsePartition(partition.topic, partition.topicID, partition.number); err != nil {
 				return err
 			}
 			var restored repair.Restored
@@ -45,7 +45,7 @@ restore is interrupted, run it again: it checks what it has, and goes on.`,
 	cmd.Flags().StringVar(&options.To, "to", "", "the `directory` that gets the partition's directory (required)")
 	must(cmd.MarkFlagRequired("to"))
 	must(cmd.MarkFlagDirname("to"))
-	addFlag(cmd, &options.AsTopicID, "as-topic-id", "id", "", kafka.ParseID, "the id of a topic that was created anew; leader epochs then start again from 0")
+	addFlag(cmd, &options.AsTopicID, "as-topic-id", "id", "", ids.ParseID, "the id of a topic that was created anew; leader epochs then start again from 0")
 	addFlag(cmd, &options.FromOffset, "from-offset", "int", "", parseOptionalCount[int64], "the first offset to restore")
 	addFlag(cmd, &options.ToOffset, "to-offset", "int", "", parseOptionalCount[int64], "the last offset to restore")
 	addJSONFlag(cmd, &asJSON)

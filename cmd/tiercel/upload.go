@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/source"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -52,7 +52,7 @@ running it again resumes. Kafka neither reads nor expires these copies.`,
 }
 
 func (o *uploadOptions) run(ctx context.Context, cmd *cobra.Command, dir string) error {
-	paths, err := source.ReadDir(dir)
+	paths, err := partitiondir.ReadDir(dir)
 	if err != nil {
 		return err
 	}
@@ -86,7 +86,7 @@ func (o *uploadOptions) uploadFile(ctx context.Context, cmd *cobra.Command, path
 	if info, err := os.Stat(path); err != nil || info.Mode().IsRegular() && info.Size() == 0 {
 		return err
 	}
-	files, err := source.Open(source.Anywhere, path, nil, nil)
+	files, err := partitiondir.Open(partitiondir.Anywhere, path, nil, nil)
 	if err != nil {
 		return err
 	}
@@ -142,7 +142,7 @@ func (o *uploadOptions) isFinished(ctx context.Context, id *pb.RemoteLogSegmentI
 	return finished, err
 }
 
-func (o *uploadOptions) send(ctx context.Context, files *source.Files, indexes []segment.Index, progress func(sent int64)) (*pb.RemoteLogSegmentMetadata, error) {
+func (o *uploadOptions) send(ctx context.Context, files *partitiondir.Files, indexes []segment.Index, progress func(sent int64)) (*pb.RemoteLogSegmentMetadata, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := o.segments.UploadSegment(ctx)
@@ -161,7 +161,7 @@ func (o *uploadOptions) send(ctx context.Context, files *source.Files, indexes [
 	return reply.GetMetadata(), err
 }
 
-func sendSegment(stream pb.SegmentService_UploadSegmentClient, files *source.Files, indexes []segment.Index, progress func(sent int64)) error {
+func sendSegment(stream pb.SegmentService_UploadSegmentClient, files *partitiondir.Files, indexes []segment.Index, progress func(sent int64)) error {
 	if err := stream.Send(&pb.UploadSegmentRequest{Part: &pb.UploadSegmentRequest_Metadata{Metadata: files.Metadata}}); err != nil {
 		return err
 	}
@@ -205,7 +205,7 @@ func eachFrame(file io.ReaderAt, size int64, use func(frame []byte, end int64) e
 
 // endOffset walks the batch headers from the last indexed position, or from the
 // start if there is no index, or it leads nowhere.
-func endOffset(files *source.Files) (int64, error) {
+func endOffset(files *partitiondir.Files) (int64, error) {
 	size := files.Metadata.SegmentSizeInBytes
 	for _, index := range files.Indexes {
 		// Both kinds of entry end with the position.

@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -25,24 +25,24 @@ const retainedSegments = 4
 // broker hands in one partition's segments, reads them back, and deletes the oldest.
 type broker struct {
 	soak      *soak
-	partition kafka.Partition
+	partition ids.Partition
 	next      int64
 	// stored are those whose copy has succeeded. The outcomes of copying and of
 	// deleting are not known yet.
 	stored   []*handed
 	copying  *handed
-	deleting []kafka.SegmentID
+	deleting []ids.SegmentID
 }
 
 type handed struct {
-	id      kafka.SegmentID
+	id      ids.SegmentID
 	path    string
 	content []byte
 }
 
 func newBrokers(s *soak) (brokers []*broker) {
 	for n := range int32(2) {
-		brokers = append(brokers, &broker{soak: s, partition: kafka.Partition{Topic: "handed", TopicID: kafka.HashID(nil), Number: n}})
+		brokers = append(brokers, &broker{soak: s, partition: ids.Partition{Topic: "handed", TopicID: ids.HashID(nil), Number: n}})
 	}
 	return brokers
 }
@@ -58,7 +58,7 @@ func (b *broker) step(l *life, r *rand.Rand) {
 	case !b.settled():
 		b.settle(l, r)
 	case len(b.stored) > retainedSegments:
-		b.stored, b.deleting = b.stored[1:], []kafka.SegmentID{b.stored[0].id}
+		b.stored, b.deleting = b.stored[1:], []ids.SegmentID{b.stored[0].id}
 	default:
 		b.roll(r)
 	}
@@ -66,7 +66,7 @@ func (b *broker) step(l *life, r *rand.Rand) {
 
 func (b *broker) roll(r *rand.Rand) {
 	dir := filepath.Join(b.soak.dir, b.partition.String())
-	h := &handed{id: kafka.SegmentID{Partition: b.partition, ID: kafka.NewID()}, path: filepath.Join(dir, fmt.Sprintf("%020d.log", b.next))}
+	h := &handed{id: ids.SegmentID{Partition: b.partition, ID: ids.NewID()}, path: filepath.Join(dir, fmt.Sprintf("%020d.log", b.next))}
 	for size := pick(r, 1, 200<<10, 1500<<10, 12<<20); len(h.content) < size; b.next++ {
 		at := len(h.content)
 		h.content = batch.Encode(h.content, []batch.Record{{Timestamp: b.next, Value: b.soak.value(b.partition.String(), b.next, 50<<10)}})
@@ -99,7 +99,7 @@ func (b *broker) settle(l *life, r *rand.Rand) {
 		return
 	}
 	// This is how Kafka tries again.
-	b.deleting, h.id.ID = append(b.deleting, h.id), kafka.NewID()
+	b.deleting, h.id.ID = append(b.deleting, h.id), ids.NewID()
 }
 
 // delete asks until the store has carried it out, since an intent goes with metadata.db.

@@ -30,8 +30,8 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/tiercel/tiercel/internal/auth/authtest"
 	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/testenv/testcerts"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -42,12 +42,12 @@ var quiet = slog.New(slog.DiscardHandler)
 // sidecar answers UNIMPLEMENTED to every call that its guard lets through.
 type sidecar struct {
 	address string
-	ca      *authtest.Authority
+	ca      *testcerts.Authority
 	files   config.TLS
 }
 
 func startSidecar(t *testing.T, mutual bool, identities config.Auth) *sidecar {
-	s := &sidecar{ca: authtest.NewAuthority(t)}
+	s := &sidecar{ca: testcerts.NewAuthority(t)}
 	s.files.CertFile, s.files.KeyFile = s.ca.IssueServer(t)
 	if mutual {
 		s.files.ClientCAFile = filepath.Join(t.TempDir(), "clients.pem")
@@ -77,7 +77,7 @@ func replace(t *testing.T, path, with string) {
 	require.NoError(t, os.WriteFile(path, append([]byte("\ufeff"), content...), 0o600))
 }
 
-func (s *sidecar) connect(t *testing.T, trust, issuer *authtest.Authority, subject x509.Certificate) *grpc.ClientConn {
+func (s *sidecar) connect(t *testing.T, trust, issuer *testcerts.Authority, subject x509.Certificate) *grpc.ClientConn {
 	files := ClientFiles{CAFile: trust.File}
 	if issuer != nil {
 		files.CertFile, files.KeyFile = issuer.Issue(t, subject)
@@ -134,7 +134,7 @@ func TestEveryMethodAgainstEveryRight(t *testing.T) {
 		if identity == "" {
 			issuer, denied = nil, codes.Unauthenticated
 		}
-		conn := s.connect(t, s.ca, issuer, authtest.Named(identity))
+		conn := s.connect(t, s.ca, issuer, testcerts.Named(identity))
 		want := func(allowed bool, code codes.Code) codes.Code {
 			if allowed {
 				return code
@@ -168,15 +168,15 @@ func TestIdentities(t *testing.T) {
 
 func TestUntrustedClientsDoNotConnect(t *testing.T) {
 	s := startSidecar(t, true, config.Auth{Admin: []string{"root"}})
-	expired := authtest.Named("root")
+	expired := testcerts.Named("root")
 	expired.NotAfter = time.Now().Add(-time.Minute)
-	assert.Equal(t, codes.Unavailable, call(t, s.connect(t, s.ca, authtest.NewAuthority(t), authtest.Named("root")), getStatus))
+	assert.Equal(t, codes.Unavailable, call(t, s.connect(t, s.ca, testcerts.NewAuthority(t), testcerts.Named("root")), getStatus))
 	assert.Equal(t, codes.Unavailable, call(t, s.connect(t, s.ca, s.ca, expired), getStatus))
 	assert.Equal(t, codes.Unavailable, call(t, s.dial(t, insecure.NewCredentials()), getStatus))
 }
 
 func TestACertificateThatExpiresOnAnOpenConnection(t *testing.T) {
-	certificate := authtest.Named("root")
+	certificate := testcerts.Named("root")
 	var info credentials.TLSInfo
 	info.State.VerifiedChains = [][]*x509.Certificate{{&certificate}}
 	ctx := peer.NewContext(t.Context(), &peer.Peer{Addr: &net.TCPAddr{}, AuthInfo: info})
@@ -195,11 +195,11 @@ func TestTLSAloneAdmitsEveryone(t *testing.T) {
 
 func TestCertificatesAreReloaded(t *testing.T) {
 	s := startSidecar(t, true, config.Auth{Admin: []string{"root"}})
-	old, fresh := s.ca, authtest.NewAuthority(t)
-	works := func(trust, issuer *authtest.Authority) bool {
-		return call(t, s.connect(t, trust, issuer, authtest.Named("root")), getStatus) == codes.Unimplemented
+	old, fresh := s.ca, testcerts.NewAuthority(t)
+	works := func(trust, issuer *testcerts.Authority) bool {
+		return call(t, s.connect(t, trust, issuer, testcerts.Named("root")), getStatus) == codes.Unimplemented
 	}
-	established := s.connect(t, old, old, authtest.Named("root"))
+	established := s.connect(t, old, old, testcerts.Named("root"))
 	require.Equal(t, codes.Unimplemented, call(t, established, getStatus))
 
 	cert, key := fresh.IssueServer(t)
@@ -220,7 +220,7 @@ func TestCertificatesAreReloaded(t *testing.T) {
 
 // New only judges the address; nothing here listens.
 func TestAReachableAddressNeedsClientAuthentication(t *testing.T) {
-	ca := authtest.NewAuthority(t)
+	ca := testcerts.NewAuthority(t)
 	cert, key := ca.IssueServer(t)
 	accepts := func(c config.Config) bool {
 		_, err := New(c, quiet)
@@ -239,7 +239,7 @@ func TestAReachableAddressNeedsClientAuthentication(t *testing.T) {
 }
 
 func TestBadFilesAreNamed(t *testing.T) {
-	ca := authtest.NewAuthority(t)
+	ca := testcerts.NewAuthority(t)
 	cert, key := ca.IssueServer(t)
 	_, otherKey := ca.IssueServer(t)
 	for want, files := range map[string]config.TLS{

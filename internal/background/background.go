@@ -5,7 +5,7 @@ import (
 	"context"
 	"sync"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 )
 
 // Group is a set of goroutines that end together. It is safe for concurrent use.
@@ -55,12 +55,12 @@ func Start[V any](g *Group, work func(context.Context) (V, error)) *Result[V] {
 	r := &Result[V]{done: make(chan struct{})}
 	g.Go(func(ctx context.Context) {
 		defer close(r.done)
-		r.err = fault.Catch(func() (err error) {
+		r.err = errkind.Catch(func() (err error) {
 			r.value, err = work(ctx)
 			return err
 		})
 		if r.err != nil && ctx.Err() != nil {
-			r.err = fault.Unavailable.Errorf("the sidecar is shutting down")
+			r.err = errkind.Unavailable.Errorf("the sidecar is shutting down")
 		}
 	})
 	return r

@@ -7,7 +7,7 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 )
 
 // Pass is repeatable work that never overlaps itself. It holds no goroutine
@@ -41,7 +41,7 @@ func (p *Pass) Kick() {
 func (p *Pass) run(ctx context.Context) {
 	var err error
 	for p.goOn(ctx, err) {
-		if err = fault.Catch(func() error { return p.work(ctx) }); ctx.Err() == nil {
+		if err = errkind.Catch(func() error { return p.work(ctx) }); ctx.Err() == nil {
 			p.report(err)
 		}
 	}

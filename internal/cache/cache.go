@@ -15,8 +15,8 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/tiercel/tiercel/internal/background"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -36,7 +36,7 @@ type Options struct {
 	DiskDir        string
 	ReadAheadBytes int64
 	// Next returns the segment that follows one, without asking the bucket.
-	Next func(*segment.Manifest) (kafka.SegmentID, bool)
+	Next func(*segment.Manifest) (ids.SegmentID, bool)
 	Log  *slog.Logger
 }
 
@@ -44,17 +44,17 @@ type Options struct {
 type Cache struct {
 	options   Options
 	work      *background.Group
-	manifests *shared[kafka.SegmentID, *Segment]
+	manifests *shared[ids.SegmentID, *Segment]
 	pages     *shared[pageKey, segment.Page]
 	chunks    *chunks
 	disk      *disk
-	trails    *lru.Cache[kafka.Partition, *trail]
+	trails    *lru.Cache[ids.Partition, *trail]
 
 	hits, misses, diskHits atomic.Int64
 }
 
 type pageKey struct {
-	copy   kafka.ID
+	copy   ids.ID
 	number int64
 }
 
@@ -70,10 +70,10 @@ type Stats struct {
 func New(options Options) (*Cache, error) {
 	c := &Cache{options: options, work: background.NewGroup()}
 	share := options.MemoryBytes / 16
-	c.manifests = newShared[kafka.SegmentID](c.work, share, (*Segment).weight)
+	c.manifests = newShared[ids.SegmentID](c.work, share, (*Segment).weight)
 	c.pages = newShared[pageKey](c.work, share, func(page segment.Page) int64 { return int64(len(page)) + entryOverhead })
 	c.chunks = newChunks(options.MemoryBytes-2*share, options.Budget)
-	c.trails, _ = lru.New[kafka.Partition, *trail](trailPartitions) // fails only for a size below 1
+	c.trails, _ = lru.New[ids.Partition, *trail](trailPartitions) // fails only for a size below 1
 	var err error
 	c.disk, err = openDisk(options.DiskDir, options.DiskBytes, options.Log)
 	return c, err
@@ -106,8 +106,8 @@ func (s *Segment) weight() int64 {
 	return int64(2048 + 48*refs + len(s.CustomMetadata))
 }
 
-// Open fails with fault.NotFound if the segment does not exist.
-func (c *Cache) Open(ctx context.Context, id kafka.SegmentID) (*Segment, error) {
+// Open fails with errkind.NotFound if the segment does not exist.
+func (c *Cache) Open(ctx context.Context, id ids.SegmentID) (*Segment, error) {
 	return c.manifests.get(ctx, id, func(ctx context.Context) (*Segment, error) {
 		m, err := segment.ReadManifest(ctx, c.options.Bucket, id)
 		if err != nil {
@@ -119,12 +119,12 @@ func (c *Cache) Open(ctx context.Context, id kafka.SegmentID) (*Segment, error) 
 }
 
 // Forget makes the next Open of a segment ask the bucket.
-func (c *Cache) Forget(id kafka.SegmentID) { c.manifests.forget(id) }
+func (c *Cache) Forget(id ids.SegmentID) { c.manifests.forget(id) }
 
 // explain tells damage from a segment that was deleted or copied anew since its
 // manifest was read.
 func (s *Segment) explain(ctx context.Context, err error) error {
-	if !fault.DataLoss.Has(err) {
+	if !errkind.DataLoss.Has(err) {
 		return err
 	}
 	id := s.SegmentID()
@@ -134,7 +134,7 @@ func (s *Segment) explain(ctx context.Context, err error) error {
 		return lookErr
 	}
 	if now.CopyID != s.CopyID {
-		return fault.Unavailable.Errorf("segment %s was replaced while it was read", id)
+		return errkind.Unavailable.Errorf("segment %s was replaced while it was read", id)
 	}
 	return err
 }

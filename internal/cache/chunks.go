@@ -4,14 +4,14 @@ import (
 	"bytes"
 	"sync"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/segment"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 type chunkKey struct {
-	copy kafka.ID
+	copy ids.ID
 	// index is zero for the log.
 	index  pb.IndexType
 	number int64

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"io"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/segment"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -35,7 +35,7 @@ func (s *Segment) Log(ctx context.Context, start, end int64) *Cursor {
 	return &Cursor{ctx: ctx, segment: s, size: s.Size, end: end, ahead: s.noteRead(start, end), visited: -1}
 }
 
-// Index returns a cursor for a whole index, or fault.NotFound.
+// Index returns a cursor for a whole index, or errkind.NotFound.
 func (s *Segment) Index(ctx context.Context, kind pb.IndexType) (*Cursor, error) {
 	pieces, err := s.IndexPieces(kind)
 	c := &Cursor{ctx: ctx, segment: s, index: kind, indexPieces: pieces, visited: -1}
@@ -160,7 +160,7 @@ func (s *Segment) download(run []*chunk) {
 				continue
 			}
 			buffer := segment.NewBuffer()
-			err = fault.Catch(func() error {
+			err = errkind.Catch(func() error {
 				if download == nil {
 					if cache.disk.read(chunk.key, buffer[:chunk.piece.Size], func() error { return s.Decode(chunk.piece, buffer) }) {
 						cache.diskHits.Add(1)
@@ -173,7 +173,7 @@ func (s *Segment) download(run []*chunk) {
 				}
 				return s.explain(ctx, download.Next(ctx, buffer))
 			})
-			if cache.chunks.arrive(chunk, buffer, err); fault.DataLoss.Has(err) {
+			if cache.chunks.arrive(chunk, buffer, err); errkind.DataLoss.Has(err) {
 				err = errAbandoned
 			}
 		}

@@ -4,7 +4,7 @@ import (
 	"context"
 	"sync"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 )
 
 const (
@@ -25,7 +25,7 @@ type trail struct {
 }
 
 type call struct {
-	segment    kafka.ID
+	segment    ids.ID
 	start, end int64
 	// nextOffset is that of the next segment, if the call reached this one's end.
 	nextOffset int64

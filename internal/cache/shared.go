@@ -8,7 +8,7 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/tiercel/tiercel/internal/background"
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 )
 
 // weighted is a least-recently-used list with a limit in bytes. Its owner locks it.
@@ -62,7 +62,7 @@ func (s *shared[K, V]) get(ctx context.Context, key K, load func(context.Context
 	result := s.loading[key]
 	if result == nil {
 		result = background.Start(s.work, func(ctx context.Context) (value V, err error) {
-			err = fault.Catch(func() (err error) { value, err = load(ctx); return err })
+			err = errkind.Catch(func() (err error) { value, err = load(ctx); return err })
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			if s.loading[key] == result {

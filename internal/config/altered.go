@@ -11,7 +11,7 @@ import (
 	"path/filepath"
 
 	"github.com/tiercel/tiercel/internal/durable"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 )
 
 // Version is the version of the file of altered settings.
@@ -60,7 +60,7 @@ func decodeAltered(content []byte) (file alteredFile, err error) {
 		return file, err
 	}
 	for name, overrides := range file.Topics {
-		if err := kafka.CheckTopic(name); err != nil {
+		if err := ids.CheckTopic(name); err != nil {
 			return file, err
 		}
 		if file.Topics[name], err = applyChanges(true, nil, overrides, nil); err != nil {

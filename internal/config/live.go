@@ -11,7 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 )
 
 // Live is the settings in force: those of start-up, and those altered since.
@@ -105,7 +105,7 @@ func (l *Live) Alter(topic string, set map[string]string, del []string, validate
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if topic != "" {
-		if err := kafka.CheckTopic(topic); err != nil {
+		if err := ids.CheckTopic(topic); err != nil {
 			return nil, invalidf("%w", err)
 		}
 	}

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 )
 
@@ -25,7 +25,7 @@ const (
 
 // Partition is one partition of a request.
 type Partition struct {
-	kafka.Partition
+	ids.Partition
 	Offset int64
 	// MaxBytes is above 0.
 	MaxBytes int64
@@ -116,7 +116,7 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 			continue
 		}
 		open := func() {
-			p.err = fault.Catch(func() (err error) {
+			p.err = errkind.Catch(func() (err error) {
 				if p.log, err = f.open(ctx, p.Partition.Partition, p.Offset); err != nil {
 					return err
 				}

@@ -7,9 +7,9 @@ package fetch
 import (
 	"context"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/hosted"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/remote"
 )
@@ -37,7 +37,7 @@ func hostedLog(l *hosted.Log) log {
 }
 
 // open looks in the bucket again before it says that offset is not in the log.
-func (r *Reader) open(ctx context.Context, p kafka.Partition, offset int64) (log, error) {
+func (r *Reader) open(ctx context.Context, p ids.Partition, offset int64) (log, error) {
 	if l, err := r.Logs.Hosted(p); err != nil {
 		return log{}, err
 	} else if l != nil {
@@ -54,7 +54,7 @@ func (r *Reader) open(ctx context.Context, p kafka.Partition, offset int64) (log
 
 func (l log) check(offset int64) error {
 	if offset < l.Start || offset > l.End {
-		return fault.OutOfRange.Errorf("offset %d is outside the range of %s, which is %d to %d", offset, l.Partition, l.Start, l.End)
+		return errkind.OutOfRange.Errorf("offset %d is outside the range of %s, which is %d to %d", offset, l.Partition, l.Start, l.End)
 	}
 	return nil
 }

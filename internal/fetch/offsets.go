@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/tiercel/tiercel/internal/cache"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog/batch"
@@ -17,28 +17,28 @@ const maxDecodedBatchBytes = 64 << 20
 
 // Offsets are a log's offsets across both tiers.
 type Offsets struct {
-	TopicID                kafka.ID
+	TopicID                ids.ID
 	Start, LocalStart, End int64
 	// Found is the first record at or after the timestamp, if there is one.
 	Found *int64
 }
 
 // Offsets describes a log, and searches it if a timestamp is given.
-func (r *Reader) Offsets(ctx context.Context, p kafka.Partition, timestampMs *int64) (Offsets, error) {
+func (r *Reader) Offsets(ctx context.Context, p ids.Partition, timestampMs *int64) (Offsets, error) {
 	l, err := r.open(ctx, p, -1)
 	found := int64(-1)
 	// A segment may leave either tier during the search.
 	for tries := 0; err == nil && timestampMs != nil; tries++ {
 		found, err = r.search(ctx, l, *timestampMs)
-		if l.hosted == nil && !fault.NotFound.Has(err) {
+		if l.hosted == nil && !errkind.NotFound.Has(err) {
 			break
 		}
 		now, openErr := r.reopen(ctx, l)
-		if now.Start == l.Start && (l.hosted == nil || now.localStart == l.localStart) && !fault.NotFound.Has(err) {
+		if now.Start == l.Start && (l.hosted == nil || now.localStart == l.localStart) && !errkind.NotFound.Has(err) {
 			break
 		}
 		if l, err = now, openErr; err == nil && tries == rereads {
-			err = fault.Unavailable.Errorf("the segments of %s change faster than they can be searched", p)
+			err = errkind.Unavailable.Errorf("the segments of %s change faster than they can be searched", p)
 		}
 	}
 	offsets := Offsets{TopicID: l.Partition.TopicID, Start: l.Start, LocalStart: l.localStart, End: l.End}

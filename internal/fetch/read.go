@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/tiercel/tiercel/internal/cache"
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -68,7 +68,7 @@ func (f *fetch) measure(p *part, most int64, exempt bool) (bound int64, more boo
 // read sends up to allowance bytes of a partition, or if it is exempt at least
 // one batch. It leaves a failure in the partition.
 func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool) {
-	p.err = fault.Catch(func() error {
+	p.err = errkind.Catch(func() error {
 		for start, tries := p.sent, 0; p.Offset < p.log.End; {
 			t := &transfer{fetch: f, part: p, room: allowance - (p.sent - start), exempt: exempt && p.sent == start}
 			sent := p.sent
@@ -82,7 +82,7 @@ func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool)
 			default:
 				more, err = t.fromBucket(ctx)
 			}
-			gone := errors.Is(err, localog.ErrOutOfRange) || fault.NotFound.Has(err) || fault.DataLoss.Has(err)
+			gone := errors.Is(err, localog.ErrOutOfRange) || errkind.NotFound.Has(err) || errkind.DataLoss.Has(err)
 			if p.sent > sent {
 				tries = 0
 			}
@@ -92,8 +92,8 @@ func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool)
 					continue
 				}
 			}
-			if fault.NotFound.Has(err) {
-				return fault.Unavailable.Errorf("%w, though offset %d of %s was in it a moment ago", err, p.Offset, p.log.Partition)
+			if errkind.NotFound.Has(err) {
+				return errkind.Unavailable.Errorf("%w, though offset %d of %s was in it a moment ago", err, p.Offset, p.log.Partition)
 			}
 			if err != nil || !more {
 				if err == nil && t.full && (p.starved || p.MaxBytes >= f.MaxBytes) {
@@ -113,7 +113,7 @@ func (f *fetch) explain(ctx context.Context, p *part, cause error) error {
 		return cmp.Or(ctx.Err(), errors.Join(cause, err))
 	}
 	p.log = now
-	if err := now.check(p.Offset); err != nil || !fault.DataLoss.Has(cause) {
+	if err := now.check(p.Offset); err != nil || !errkind.DataLoss.Has(cause) {
 		return err
 	}
 	return cause
@@ -151,7 +151,7 @@ func (t *transfer) fromDisk() (bool, error) {
 	t.recheck = sync.OnceValues(func() (int64, error) { return r.WriteTo(io.Discard) })
 	if err := t.pump(); errors.Is(err, batch.ErrCorrupt) || err == nil && t.position < t.end {
 		_, named := t.recheck()
-		return false, cmp.Or(named, fault.DataLoss.Errorf("%q is damaged at offset %d", t.log.hosted.Local.Dir(), t.Offset))
+		return false, cmp.Or(named, errkind.DataLoss.Errorf("%q is damaged at offset %d", t.log.hosted.Local.Dir(), t.Offset))
 	} else if err != nil {
 		return false, err
 	}
@@ -199,7 +199,7 @@ func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
 // openPlace drops the record of a segment that turns out to be gone.
 func (r *Reader) openPlace(ctx context.Context, place remote.Place) (*cache.Segment, error) {
 	stored, err := r.Tier.Open(ctx, place.ID)
-	if fault.NotFound.Has(err) {
+	if errkind.NotFound.Has(err) {
 		_, _ = r.Tier.Get(ctx, place.ID)
 	}
 	return stored, err
@@ -216,7 +216,7 @@ func skip(cursor *cache.Cursor, position int64, wanted func(batch.Header) bool) 
 		}
 		h, err := batch.ParseHeader(head)
 		if err != nil {
-			return 0, h, fault.DataLoss.Errorf("a remote segment has no batch at position %d: %w", position, err)
+			return 0, h, errkind.DataLoss.Errorf("a remote segment has no batch at position %d: %w", position, err)
 		}
 		if wanted(h) {
 			return position, h, nil

@@ -9,19 +9,19 @@ import (
 	"slices"
 
 	"github.com/tiercel/tiercel/internal/durable"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/localog"
 )
 
 // Adopt makes this sidecar the writer of a hosted log, from its last tiered
 // offset on. Adopting a log that it owns changes nothing.
-func (ls *Logs) Adopt(ctx context.Context, p kafka.Partition) (localog.Offsets, error) {
+func (ls *Logs) Adopt(ctx context.Context, p ids.Partition) (localog.Offsets, error) {
 	if err := ls.Tier.Writable(); err != nil {
 		return localog.Offsets{}, err
 	}
 	// Adoptions within a topic take turns too, since each may change its settings.
-	for _, name := range []kafka.Partition{{Topic: p.Topic, Number: -1}, p.Name()} {
+	for _, name := range []ids.Partition{{Topic: p.Topic, Number: -1}, p.Name()} {
 		release, err := ls.turns.Take(ctx, name)
 		if err != nil {
 			return localog.Offsets{}, err
@@ -36,13 +36,13 @@ func (ls *Logs) Adopt(ctx context.Context, p kafka.Partition) (localog.Offsets, 
 	return l.Offsets(), nil
 }
 
-func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
+func (ls *Logs) adopt(ctx context.Context, p ids.Partition) (*Log, error) {
 	state, view, err := ls.Tier.Survey(ctx, p.Name())
 	if err != nil {
 		return nil, err
 	}
 	if state.Live() && !p.TopicID.IsZero() && p.TopicID != state.TopicID {
-		return nil, fault.Precondition.Errorf("topic_id is %s, but %s has id %s", p.TopicID, p, state.TopicID)
+		return nil, errkind.Precondition.Errorf("topic_id is %s, but %s has id %s", p.TopicID, p, state.TopicID)
 	}
 	if l := ls.find(p.Name()); l != nil && l.Local.Err() == nil && l.claim.Load().damage == nil {
 		if l.agreed = false; !state.Live() && !state.HasDeleted(l.Partition.TopicID) {
@@ -53,7 +53,7 @@ func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
 		}
 	}
 	if !state.Live() {
-		return nil, fault.NotFound.Errorf("the store has no hosted log %s", p)
+		return nil, errkind.NotFound.Errorf("the store has no hosted log %s", p)
 	}
 	if err := ls.checkRetention(p, state); err != nil {
 		return nil, err
@@ -72,7 +72,7 @@ func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
 		return nil, err
 	}
 	next := *state
-	epoch := kafka.EpochStart{Epoch: state.Epochs[len(state.Epochs)-1].Epoch + 1, Offset: view.End}
+	epoch := ids.EpochStart{Epoch: state.Epochs[len(state.Epochs)-1].Epoch + 1, Offset: view.End}
 	next.Epochs, next.HighestTieredOffset = append(slices.Clone(state.Epochs.Until(view.End)), epoch), view.End-1
 	if err := l.Local.StartEpoch(epoch.Epoch); err != nil {
 		return nil, errors.Join(err, ls.remove(p.Name()))
@@ -86,12 +86,12 @@ func (ls *Logs) adopt(ctx context.Context, p kafka.Partition) (*Log, error) {
 
 // keepFiles keeps the files of a local log that is about to be replaced, under
 // the name that Kafka gives a directory which it no longer serves.
-func (ls *Logs) keepFiles(name kafka.Partition) error {
+func (ls *Logs) keepFiles(name ids.Partition) error {
 	for _, dir := range ls.manager.Describe() {
 		if !slices.ContainsFunc(dir.Logs, func(info localog.LogInfo) bool { return info.Partition == localName(name) }) {
 			continue
 		}
-		from, id := filepath.Join(dir.Path, name.String()), kafka.NewID()
+		from, id := filepath.Join(dir.Path, name.String()), ids.NewID()
 		to := filepath.Join(dir.Path, fmt.Sprintf("%.200s-%d.%x-stray", name.Topic, name.Number, id[:]))
 		entries, err := os.ReadDir(from)
 		if err == nil {

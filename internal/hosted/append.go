@@ -6,14 +6,14 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/localog"
 )
 
 // Append appends to the log that p names, and creates it if there is none.
-func (ls *Logs) Append(ctx context.Context, p kafka.Partition, batches []byte, options localog.AppendOptions) (localog.Appended, error) {
+func (ls *Logs) Append(ctx context.Context, p ids.Partition, batches []byte, options localog.AppendOptions) (localog.Appended, error) {
 	if err := ls.Tier.Writable(); err != nil {
 		return localog.Appended{}, err
 	}
@@ -43,7 +43,7 @@ func (l *Log) append(batches []byte, options localog.AppendOptions) (localog.App
 		block := int64(disk.Bsize) //nolint:unconvert // Its type differs between systems.
 		free, reserve := int64(disk.Bavail)*block, min(reserveBytes, int64(disk.Blocks)*block/50)
 		if free-int64(len(batches)) < reserve {
-			return localog.Appended{}, fault.Exhausted.Errorf("the disk of %q is full: it has %d bytes free, and %d are kept for tiering", l.Local.Dir(), free, reserve)
+			return localog.Appended{}, errkind.Exhausted.Errorf("the disk of %q is full: it has %d bytes free, and %d are kept for tiering", l.Local.Dir(), free, reserve)
 		}
 	}
 	return l.Local.Append(batches, options)
@@ -60,7 +60,7 @@ func (l *Log) awaitFirstLook(ctx context.Context) {
 }
 
 // Roll seals the active segment of a hosted log.
-func (ls *Logs) Roll(ctx context.Context, p kafka.Partition) (int64, error) {
+func (ls *Logs) Roll(ctx context.Context, p ids.Partition) (int64, error) {
 	l, err := ls.owned(ctx, p)
 	if err != nil {
 		return 0, err
@@ -71,7 +71,7 @@ func (ls *Logs) Roll(ctx context.Context, p kafka.Partition) (int64, error) {
 // create makes the first append before it writes the state, so that a refused
 // one leaves nothing in the bucket. If the log exists by now, it returns that
 // instead, and has not appended.
-func (ls *Logs) create(ctx context.Context, p kafka.Partition, batches []byte, options localog.AppendOptions) (existing *Log, appended localog.Appended, err error) {
+func (ls *Logs) create(ctx context.Context, p ids.Partition, batches []byte, options localog.AppendOptions) (existing *Log, appended localog.Appended, err error) {
 	release, err := ls.turns.Take(ctx, p.Name())
 	if err != nil {
 		return nil, appended, err
@@ -88,7 +88,7 @@ func (ls *Logs) create(ctx context.Context, p kafka.Partition, batches []byte, o
 		return nil, appended, err
 	}
 	if before.Live() {
-		return nil, appended, fault.Precondition.Errorf("%s is hosted by sidecar %.40q, or by a disk that this one no longer has; `tiercel adopt` takes it over, and gives up its records that were never tiered", p, before.Owner)
+		return nil, appended, errkind.Precondition.Errorf("%s is hosted by sidecar %.40q, or by a disk that this one no longer has; `tiercel adopt` takes it over, and gives up its records that were never tiered", p, before.Owner)
 	}
 	if p.TopicID, err = ls.topicIDFor(ctx, p, before); err != nil {
 		return nil, appended, err
@@ -104,7 +104,7 @@ func (ls *Logs) create(ctx context.Context, p kafka.Partition, batches []byte, o
 		// The state may be there, so the log stays, but without the failed append.
 		err = errors.Join(err, l.Local.Truncate(0))
 		if l.claim.Load().Lost {
-			err = errors.Join(fault.Precondition.Errorf("another sidecar has just created %s", p), ls.remove(p.Name()))
+			err = errors.Join(errkind.Precondition.Errorf("another sidecar has just created %s", p), ls.remove(p.Name()))
 		}
 	}
 	l.tiering.Kick()
@@ -120,14 +120,14 @@ func (l *Log) settleWrite(ctx context.Context, err error) error {
 		return err
 	}
 	if l.removed() || l.claim.Load().Lost {
-		return fault.Precondition.Errorf("another sidecar has just become the owner of %s", l.Partition)
+		return errkind.Precondition.Errorf("another sidecar has just become the owner of %s", l.Partition)
 	}
 	return nil
 }
 
 // settled returns the local log of a name, if there still is one once an
 // unfinished creation has been resolved. It needs the name's turn.
-func (ls *Logs) settled(ctx context.Context, name kafka.Partition) (*Log, error) {
+func (ls *Logs) settled(ctx context.Context, name ids.Partition) (*Log, error) {
 	l, err := ls.open(name)
 	if l != nil && l.claim.Load().State == nil {
 		if err = l.agree(ctx); err != nil {
@@ -137,17 +137,17 @@ func (ls *Logs) settled(ctx context.Context, name kafka.Partition) (*Log, error)
 	return ls.find(name), err
 }
 
-func (l *Log) checkAppendable(p kafka.Partition) error {
+func (l *Log) checkAppendable(p ids.Partition) error {
 	if l.claim.Load().Lost {
 		return l.lost()
 	}
 	if !p.TopicID.IsZero() && p.TopicID != l.Partition.TopicID {
-		return fault.Precondition.Errorf("topic_id is %s, but %s has id %s", p.TopicID, p, l.Partition.TopicID)
+		return errkind.Precondition.Errorf("topic_id is %s, but %s has id %s", p.TopicID, p, l.Partition.TopicID)
 	}
 	return nil
 }
 
-func (ls *Logs) createLocal(name kafka.Partition, origin localog.Origin) (*Log, error) {
+func (ls *Logs) createLocal(name ids.Partition, origin localog.Origin) (*Log, error) {
 	local, err := ls.manager.Create(localName(name), origin)
 	if err != nil {
 		return nil, err
@@ -161,9 +161,9 @@ func (ls *Logs) createLocal(name kafka.Partition, origin localog.Origin) (*Log, 
 
 // topicIDFor gives a new log the id of its topic's other partitions, unless a
 // log of this name has had it.
-func (ls *Logs) topicIDFor(ctx context.Context, p kafka.Partition, before *remote.LogState) (kafka.ID, error) {
+func (ls *Logs) topicIDFor(ctx context.Context, p ids.Partition, before *remote.LogState) (ids.ID, error) {
 	if before.HasDeleted(p.TopicID) {
-		return p.TopicID, fault.Precondition.Errorf("%s with topic_id %s has been deleted", p, p.TopicID)
+		return p.TopicID, errkind.Precondition.Errorf("%s with topic_id %s has been deleted", p, p.TopicID)
 	} else if !p.TopicID.IsZero() {
 		return p.TopicID, nil
 	}
@@ -175,7 +175,7 @@ func (ls *Logs) topicIDFor(ctx context.Context, p kafka.Partition, before *remot
 		if err != nil {
 			return id, err
 		}
-		if id = kafka.NewID(); sibling != nil {
+		if id = ids.NewID(); sibling != nil {
 			id = sibling.TopicID
 		}
 		ls.mu.Lock()
@@ -186,7 +186,7 @@ func (ls *Logs) topicIDFor(ctx context.Context, p kafka.Partition, before *remot
 		ls.mu.Unlock()
 	}
 	if before.HasDeleted(id) {
-		return kafka.NewID(), nil
+		return ids.NewID(), nil
 	}
 	return id, nil
 }

@@ -10,15 +10,15 @@ import (
 	"slices"
 
 	"github.com/tiercel/tiercel/internal/durable"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/envelope"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
-	"github.com/tiercel/tiercel/internal/sealed"
 	"github.com/tiercel/tiercel/localog"
 )
 
 // ClaimFormat is that of the file that ties a partition directory to its state.
-var ClaimFormat = sealed.Format{Name: "hosted log claim", Version: 1, MaxBytes: remote.StateFormat.MaxBytes + 1024}
+var ClaimFormat = envelope.Format{Name: "hosted log claim", Version: 1, MaxBytes: remote.StateFormat.MaxBytes + 1024}
 
 const claimFile = "tiercel-claim.json"
 
@@ -28,12 +28,12 @@ type claim struct {
 	// State is the last that is known to be ours, or nil before the first.
 	State *remote.LogState `json:"state,omitempty"`
 	// Proposed is the WriteID of a state that may have been written since.
-	Proposed kafka.ID `json:"proposed,omitzero"`
+	Proposed ids.ID `json:"proposed,omitzero"`
 	// Lost is true once another writer's state has been seen.
 	Lost bool `json:"lost,omitempty"`
 	// Elsewhere are the last WriteIDs that this directory left in other stores, so
 	// that store.url can be changed back.
-	Elsewhere []kafka.ID `json:"elsewhere,omitempty"`
+	Elsewhere []ids.ID `json:"elsewhere,omitempty"`
 	// GivenUp is a start offset that was set only because a store lacked the older
 	// records. The store that has them keeps those from DeletedBefore on.
 	GivenUp       int64 `json:"given_up,omitempty"`
@@ -68,7 +68,7 @@ func (l *Log) saveClaim(c claim) error {
 }
 
 func (l *Log) lost() error {
-	return fault.Precondition.Errorf("another writer has taken over %s; its records here that were never tiered stay in %q, and `tiercel adopt` takes it back",
+	return errkind.Precondition.Errorf("another writer has taken over %s; its records here that were never tiered stay in %q, and `tiercel adopt` takes it back",
 		l.Partition, l.Local.Dir())
 }
 
@@ -98,7 +98,7 @@ func (l *Log) accept(state *remote.LogState) error {
 	next := *old
 	next.State, next.Lost = state, false
 	if old.Proposed == state.WriteID {
-		next.Proposed = kafka.ID{}
+		next.Proposed = ids.ID{}
 	}
 	if old.State == nil || old.State.WriteID != state.WriteID || old.Lost {
 		if err := l.saveClaim(next); err != nil {
@@ -118,7 +118,7 @@ func (l *Log) accept(state *remote.LogState) error {
 func (l *Log) publish(ctx context.Context, giveUpMissing bool) error {
 	offsets := l.Offsets()
 	if offsets.LocalStart > offsets.Start && !giveUpMissing {
-		return fault.Precondition.Errorf("the store has no state of %s, whose offsets %d to %d were tiered: check store.url, or give them up with `tiercel adopt`",
+		return errkind.Precondition.Errorf("the store has no state of %s, whose offsets %d to %d were tiered: check store.url, or give them up with `tiercel adopt`",
 			l.Partition, offsets.Start, offsets.LocalStart-1)
 	}
 	before, _, err := l.logs.Tier.Survey(ctx, l.Partition.Name())
@@ -126,7 +126,7 @@ func (l *Log) publish(ctx context.Context, giveUpMissing bool) error {
 		return err
 	}
 	if before.Live() {
-		return fault.Unavailable.Errorf("%s: %w", l.Partition, remote.ErrConflict)
+		return errkind.Unavailable.Errorf("%s: %w", l.Partition, remote.ErrConflict)
 	}
 	if err := l.leaveStore(); err != nil {
 		return err
@@ -147,9 +147,9 @@ func (l *Log) leaveStore() error {
 	if c.State == nil || slices.Contains(c.Elsewhere, c.State.WriteID) {
 		return nil
 	}
-	c.Elsewhere = slices.Concat(c.Elsewhere[max(len(c.Elsewhere)-2*rememberedStores, 0):], []kafka.ID{c.State.WriteID})
+	c.Elsewhere = slices.Concat(c.Elsewhere[max(len(c.Elsewhere)-2*rememberedStores, 0):], []ids.ID{c.State.WriteID})
 	if !c.Proposed.IsZero() {
-		c.Elsewhere, c.Proposed = append(c.Elsewhere, c.Proposed), kafka.ID{}
+		c.Elsewhere, c.Proposed = append(c.Elsewhere, c.Proposed), ids.ID{}
 	}
 	return l.saveClaim(c)
 }
@@ -164,16 +164,16 @@ func (l *Log) writeFirst(ctx context.Context, before *remote.LogState) error {
 }
 
 // historyOf covers every offset, also those before the first epoch known.
-func historyOf(local *localog.Log) kafka.History {
-	var history kafka.History
+func historyOf(local *localog.Log) ids.History {
+	var history ids.History
 	for _, e := range local.Epochs() {
-		history = append(history, kafka.EpochStart(e))
+		history = append(history, ids.EpochStart(e))
 	}
 	if len(history) == 0 {
-		return kafka.History{{}}
+		return ids.History{{}}
 	}
 	if history[0].Epoch > 0 && history[0].Offset > local.Offsets().LocalStart {
-		return append(kafka.History{{}}, history...)
+		return append(ids.History{{}}, history...)
 	}
 	history[0].Offset = 0
 	return history
@@ -187,7 +187,7 @@ func (l *Log) write(ctx context.Context, next remote.LogState) error {
 	}
 	// One WriteID stands for all tries at one number, since any may land late.
 	if c.Proposed.IsZero() {
-		c.Proposed = kafka.NewID()
+		c.Proposed = ids.NewID()
 		if err := l.saveClaim(c); err != nil {
 			return err
 		}
@@ -197,7 +197,7 @@ func (l *Log) write(ctx context.Context, next remote.LogState) error {
 	next.Retention = retentionOf(l.logs.Settings.Topic(l.Partition.Topic))
 	l.agreed = false
 	if err := l.logs.Tier.WriteState(ctx, l.Partition, &next); errors.Is(err, remote.ErrConflict) {
-		return fault.Unavailable.Errorf("%s: %w", l.Partition, err)
+		return errkind.Unavailable.Errorf("%s: %w", l.Partition, err)
 	} else if err != nil {
 		return err
 	}

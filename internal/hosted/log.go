@@ -8,14 +8,14 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/background"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/localog"
 )
 
 // Log is one hosted log.
 type Log struct {
-	Partition kafka.Partition
+	Partition ids.Partition
 	Local     *localog.Log
 
 	logs              *Logs
@@ -49,7 +49,7 @@ func (ls *Logs) newLog(local *localog.Log) *Log {
 	if l.Partition.TopicID = local.TopicID(); c.State != nil {
 		l.Partition.TopicID = c.State.TopicID
 	} else if l.Partition.TopicID.IsZero() {
-		l.Partition.TopicID = kafka.NewID()
+		l.Partition.TopicID = ids.NewID()
 	}
 	l.tiering = background.NewPass(ls.work, l.pass, l.report)
 	l.watching = background.NewPass(ls.work, l.watch, func(err error) {

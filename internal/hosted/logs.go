@@ -20,8 +20,8 @@ import (
 
 	"github.com/tiercel/tiercel/internal/background"
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/localog"
 )
@@ -49,20 +49,20 @@ type Logs struct {
 	work    *background.Group
 	opened  time.Time
 	// turns orders the changes to each log's state, by its name.
-	turns background.Turns[kafka.Partition]
+	turns background.Turns[ids.Partition]
 	looks *semaphore.Weighted
 
 	mu     sync.RWMutex
-	byName map[kafka.Partition]*Log
+	byName map[ids.Partition]*Log
 	// newTopics gives partitions that are created at the same time one topic id.
-	newTopics map[string]kafka.ID
+	newTopics map[string]ids.ID
 }
 
 // Open recovers the logs in log.dirs. It makes no request to the store.
 func Open(options Options) (*Logs, error) {
 	ls := &Logs{
 		Options: options, work: background.NewGroup(), looks: semaphore.NewWeighted(parallelLooks),
-		byName: map[kafka.Partition]*Log{}, newTopics: map[string]kafka.ID{},
+		byName: map[ids.Partition]*Log{}, newTopics: map[string]ids.ID{},
 	}
 	settings := options.Settings.Config()
 	var err error
@@ -130,7 +130,7 @@ func (ls *Logs) All() []*Log {
 
 // Hosted returns the log that p names, whose topic id may be zero, or nil if
 // this sidecar is not its owner.
-func (ls *Logs) Hosted(p kafka.Partition) (*Log, error) {
+func (ls *Logs) Hosted(p ids.Partition) (*Log, error) {
 	l, err := ls.open(p)
 	if l == nil || !p.TopicID.IsZero() && p.TopicID != l.Partition.TopicID {
 		return nil, err
@@ -139,13 +139,13 @@ func (ls *Logs) Hosted(p kafka.Partition) (*Log, error) {
 		return nil, c.damage
 	}
 	if l.removed() {
-		return nil, fault.Unavailable.Errorf("%s is being deleted or replaced: if that has failed, repeat it", p)
+		return nil, errkind.Unavailable.Errorf("%s is being deleted or replaced: if that has failed, repeat it", p)
 	}
 	return l, l.Local.Err()
 }
 
 // open returns nil if there is no local log of that name.
-func (ls *Logs) open(p kafka.Partition) (*Log, error) {
+func (ls *Logs) open(p ids.Partition) (*Log, error) {
 	if l := ls.find(p.Name()); l != nil {
 		return l, nil
 	}
@@ -156,7 +156,7 @@ func (ls *Logs) open(p kafka.Partition) (*Log, error) {
 }
 
 // owned is Hosted for a caller that wants to change the log.
-func (ls *Logs) owned(ctx context.Context, p kafka.Partition) (*Log, error) {
+func (ls *Logs) owned(ctx context.Context, p ids.Partition) (*Log, error) {
 	if err := ls.Tier.Writable(); err != nil {
 		return nil, err
 	}
@@ -166,10 +166,10 @@ func (ls *Logs) owned(ctx context.Context, p kafka.Partition) (*Log, error) {
 	if _, err := ls.Tier.View(ctx, p, false); err != nil {
 		return nil, err
 	}
-	return nil, fault.Precondition.Errorf("%s is not hosted by this sidecar", p)
+	return nil, errkind.Precondition.Errorf("%s is not hosted by this sidecar", p)
 }
 
-func (ls *Logs) find(name kafka.Partition) *Log {
+func (ls *Logs) find(name ids.Partition) *Log {
 	ls.mu.RLock()
 	defer ls.mu.RUnlock()
 	return ls.byName[name]
@@ -182,7 +182,7 @@ func (ls *Logs) add(l *Log) {
 }
 
 // remove deletes a local log. It needs the name's turn.
-func (ls *Logs) remove(name kafka.Partition) error {
+func (ls *Logs) remove(name ids.Partition) error {
 	if l := ls.find(name); l != nil {
 		l.stop()
 	}
@@ -196,11 +196,11 @@ func (ls *Logs) remove(name kafka.Partition) error {
 	return nil
 }
 
-func nameOf(p localog.Partition) kafka.Partition {
-	return kafka.Partition{Topic: p.Topic, Number: p.Index}
+func nameOf(p localog.Partition) ids.Partition {
+	return ids.Partition{Topic: p.Topic, Number: p.Index}
 }
 
-func localName(p kafka.Partition) localog.Partition {
+func localName(p ids.Partition) localog.Partition {
 	return localog.Partition{Topic: p.Topic, Index: p.Number}
 }
 

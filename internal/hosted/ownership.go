@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/remote"
 )
 
@@ -56,7 +56,7 @@ func (l *Log) agree(ctx context.Context) error {
 	owning := c.State != nil && !c.Lost
 	state, err := l.logs.Tier.ReadState(ctx, l.Partition)
 	switch {
-	case fault.DataLoss.Has(err) && owning && l.logs.Tier.CheckState(ctx, l.Partition, c.State.Number) == nil:
+	case errkind.DataLoss.Has(err) && owning && l.logs.Tier.CheckState(ctx, l.Partition, c.State.Number) == nil:
 		// The damaged state is our own, of which the claim has a copy.
 		return l.write(ctx, *c.State)
 	case err != nil:
@@ -95,7 +95,7 @@ func (l *Log) agree(ctx context.Context) error {
 func (l *Log) obeyDelete(ctx context.Context, state *remote.LogState) error {
 	if c := l.claim.Load(); (state.WriteID != c.Proposed || l.Local.Offsets().End > c.DeleteEnd) && !l.isEmpty() {
 		if c.State == nil {
-			return fault.Precondition.Errorf("%q has the topic id of a log that was deleted, so it is left alone: to host it, give it a new id in partition.metadata", l.Local.Dir())
+			return errkind.Precondition.Errorf("%q has the topic id of a log that was deleted, so it is left alone: to host it, give it a new id in partition.metadata", l.Local.Dir())
 		}
 		if err := l.logs.keepFiles(l.Partition.Name()); err != nil {
 			return err
@@ -112,7 +112,7 @@ func (l *Log) returnTo(ctx context.Context, state *remote.LogState) error {
 	}
 	next.StartOffset = max(state.StartOffset, offsets.Start)
 	if end := remote.HostedView(l.Partition, &next).End; offsets.LocalStart > end {
-		return fault.Precondition.Errorf("offsets %d to %d of %s were tiered into another store: set store.url to that one", end, offsets.LocalStart-1, l.Partition)
+		return errkind.Precondition.Errorf("offsets %d to %d of %s were tiered into another store: set store.url to that one", end, offsets.LocalStart-1, l.Partition)
 	}
 	if err := l.leaveStore(); err != nil {
 		return err

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/localog"
 )
@@ -25,7 +25,7 @@ type extent struct {
 func (l *Log) extents() iter.Seq2[extent, error] {
 	return func(yield func(extent, error) bool) {
 		v, local := l.View(), l.segments()
-		var last kafka.SegmentID
+		var last ids.SegmentID
 		for offset := v.Start; offset < local[0].BaseOffset; {
 			place, ok, err := l.logs.Tier.Seek(v, offset)
 			if err != nil {
@@ -166,7 +166,7 @@ func (l *Log) release(ctx context.Context) error {
 // confirmTiered copies the segment again if the bucket has lost it.
 func (l *Log) confirmTiered(ctx context.Context, s localog.SegmentInfo) error {
 	err := l.logs.Tier.Confirm(ctx, l.idOf(s))
-	if !fault.NotFound.Has(err) && !fault.DataLoss.Has(err) {
+	if !errkind.NotFound.Has(err) && !errkind.DataLoss.Has(err) {
 		return err
 	}
 	l.logs.Log.Warn("a tiered segment is copied again", "partition", l.Partition.String(), "cause", err)
@@ -177,13 +177,13 @@ func (l *Log) confirmTiered(ctx context.Context, s localog.SegmentInfo) error {
 }
 
 // DeleteRecords moves a log's start offset, and returns where it is then.
-func (ls *Logs) DeleteRecords(ctx context.Context, p kafka.Partition, before int64) (int64, error) {
+func (ls *Logs) DeleteRecords(ctx context.Context, p ids.Partition, before int64) (int64, error) {
 	l, err := ls.owned(ctx, p)
 	if err != nil {
 		return 0, err
 	}
 	if offsets := l.Offsets(); before < 0 || before > offsets.End {
-		return 0, fault.OutOfRange.Errorf("before_offset %d is outside the range of %s, which is %d to %d", before, p, offsets.Start, offsets.End)
+		return 0, errkind.OutOfRange.Errorf("before_offset %d is outside the range of %s, which is %d to %d", before, p, offsets.Start, offsets.End)
 	}
 	defer l.tiering.Kick()
 	if err := l.advanceStart(ctx, before); err != nil {
@@ -207,7 +207,7 @@ func (ls *Logs) DeleteRecords(ctx context.Context, p kafka.Partition, before int
 const rememberedDeletes = 32
 
 // Delete deletes a hosted log from both tiers, if there is one.
-func (ls *Logs) Delete(ctx context.Context, p kafka.Partition) error {
+func (ls *Logs) Delete(ctx context.Context, p ids.Partition) error {
 	if err := ls.Tier.Writable(); err != nil {
 		return err
 	}
@@ -218,7 +218,7 @@ func (ls *Logs) Delete(ctx context.Context, p kafka.Partition) error {
 	defer release()
 	l, err := ls.open(p)
 	if err != nil {
-		return fault.Precondition.Errorf("`tiercel adopt` must first replace the local log: %w", err)
+		return errkind.Precondition.Errorf("`tiercel adopt` must first replace the local log: %w", err)
 	}
 	if l != nil && (p.TopicID.IsZero() || p.TopicID == l.Partition.TopicID) {
 		c := *l.claim.Load()
@@ -230,7 +230,7 @@ func (ls *Logs) Delete(ctx context.Context, p kafka.Partition) error {
 		}
 		l.agreed = l.agreed && !c.Lost
 		err = l.change(ctx, func(s *remote.LogState) {
-			s.Deleted = slices.Concat(s.Deleted[max(len(s.Deleted)-rememberedDeletes+1, 0):], []kafka.ID{s.TopicID})
+			s.Deleted = slices.Concat(s.Deleted[max(len(s.Deleted)-rememberedDeletes+1, 0):], []ids.ID{s.TopicID})
 		})
 		// A local log may also go because it never was the one in the store.
 		if !errors.Is(err, localog.ErrClosed) || ls.find(p.Name()) != nil {
@@ -239,14 +239,14 @@ func (ls *Logs) Delete(ctx context.Context, p kafka.Partition) error {
 	}
 	state, _, err := ls.Tier.Survey(ctx, p.Name())
 	if state.Live() && (p.TopicID.IsZero() || p.TopicID == state.TopicID) {
-		return fault.Precondition.Errorf("%s is not hosted by this sidecar: delete it there, or adopt it first", p)
+		return errkind.Precondition.Errorf("%s is not hosted by this sidecar: delete it there, or adopt it first", p)
 	}
 	return err
 }
 
 // finishDelete follows a state that says that the log is deleted. The local log
 // goes last: while it is there, a restart comes here again.
-func (ls *Logs) finishDelete(ctx context.Context, p kafka.Partition) error {
+func (ls *Logs) finishDelete(ctx context.Context, p ids.Partition) error {
 	ctx = context.WithoutCancel(ctx)
 	if l := ls.find(p.Name()); l != nil {
 		l.stop()

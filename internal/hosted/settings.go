@@ -6,8 +6,8 @@ import (
 	"strconv"
 
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/localog"
 )
@@ -29,11 +29,11 @@ func shorter(here, before remote.Retention) map[string]string {
 }
 
 // checkRetention refuses to bring a log under a topic setting that would cut it.
-func (ls *Logs) checkRetention(p kafka.Partition, state *remote.LogState) error {
+func (ls *Logs) checkRetention(p ids.Partition, state *remote.LogState) error {
 	own := ls.Settings.Overrides(p.Topic)
 	for key, before := range shorter(retentionOf(ls.Settings.Topic(p.Topic)), state.Retention) {
 		if value, set := own[key]; set {
-			return fault.Precondition.Errorf("%s has been kept under %s=%s, and the topic has %s here, which would delete its records: raise that first", p, key, before, value)
+			return errkind.Precondition.Errorf("%s has been kept under %s=%s, and the topic has %s here, which would delete its records: raise that first", p, key, before, value)
 		}
 	}
 	return nil
@@ -41,7 +41,7 @@ func (ls *Logs) checkRetention(p kafka.Partition, state *remote.LogState) error 
 
 // hostsOthers reports whether the topic's settings here govern another log. For one
 // that is damaged, whose owner cannot be told, the caller gives the answer.
-func (ls *Logs) hostsOthers(p kafka.Partition, ifDamaged bool) bool {
+func (ls *Logs) hostsOthers(p ids.Partition, ifDamaged bool) bool {
 	return slices.ContainsFunc(ls.manager.Partitions(), func(other localog.Partition) bool {
 		if other.Topic != p.Topic || other.Index == p.Number {
 			return false
@@ -57,7 +57,7 @@ func (ls *Logs) hostsOthers(p kafka.Partition, ifDamaged bool) bool {
 
 // importSettings gives a topic the settings that a log had elsewhere. It never
 // shortens the retention of that log, or of another that is here.
-func (ls *Logs) importSettings(p kafka.Partition, state *remote.LogState, hostsOthers bool) error {
+func (ls *Logs) importSettings(p ids.Partition, state *remote.LogState, hostsOthers bool) error {
 	own, wanted := ls.Settings.Overrides(p.Topic), map[string]string{}
 	if !hostsOthers {
 		maps.Copy(wanted, state.Overrides)
@@ -68,14 +68,14 @@ func (ls *Logs) importSettings(p kafka.Partition, state *remote.LogState, hostsO
 		return nil
 	}
 	if _, err := ls.Settings.Alter(p.Topic, wanted, nil, false); err != nil {
-		return fault.Precondition.Errorf("the stored settings of topic %s do not fit this sidecar's: %w", p.Topic, err)
+		return errkind.Precondition.Errorf("the stored settings of topic %s do not fit this sidecar's: %w", p.Topic, err)
 	}
 	ls.Log.Info("topic settings taken from the store", "topic", p.Topic, "settings", wanted)
 	return nil
 }
 
 // forgetSettings drops a topic's altered settings with its last log, as Kafka does.
-func (ls *Logs) forgetSettings(p kafka.Partition) error {
+func (ls *Logs) forgetSettings(p ids.Partition) error {
 	keys := slices.Collect(maps.Keys(ls.Settings.Overrides(p.Topic)))
 	for _, other := range ls.manager.Partitions() {
 		if other.Topic == p.Topic && other.Index != p.Number {

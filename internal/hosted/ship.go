@@ -10,11 +10,11 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/remote"
 	stored "github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/source"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -51,10 +51,10 @@ func (l *Log) changeInTurn(ctx context.Context, edit func(*remote.LogState)) err
 // idOf depends only on the owner's epoch and the base offset. So a copy is
 // resumed, not repeated, whatever was lost; and two sidecars on copies of one
 // disk collide on the id, where only one can win.
-func (l *Log) idOf(segment localog.SegmentInfo) kafka.SegmentID {
+func (l *Log) idOf(segment localog.SegmentInfo) ids.SegmentID {
 	epochs := l.claim.Load().State.Epochs
 	seed := fmt.Appendf(nil, "hosted %s %d %d %d", l.Partition.TopicID, l.Partition.Number, epochs[len(epochs)-1].Epoch, segment.BaseOffset)
-	return kafka.SegmentID{Partition: l.Partition, ID: kafka.HashID(seed)}
+	return ids.SegmentID{Partition: l.Partition, ID: ids.HashID(seed)}
 }
 
 func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
@@ -64,7 +64,7 @@ func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
 	}
 	src := l.standIn(m)
 	if segment.Size > 0 {
-		files, err := source.Open(source.Anywhere, segment.LogPath, m, nil)
+		files, err := partitiondir.Open(partitiondir.Anywhere, segment.LogPath, m, nil)
 		if err != nil {
 			return err
 		}
@@ -73,7 +73,7 @@ func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
 	}
 	src.Hosted = true
 	_, err := l.logs.Tier.Copy(ctx, src, new(atomic.Int64))
-	if fault.Exists.Has(err) {
+	if errkind.Exists.Has(err) {
 		// Someone else may be writing this log.
 		return errors.Join(err, l.inTurn(ctx, func(ctx context.Context) error { l.agreed = false; return l.agree(ctx) }))
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/tiercel/tiercel/internal/durable"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 )
 
 // Version is the version of the keyring file.
@@ -65,7 +65,7 @@ func change(path string, start func(path string) (*file, error)) error {
 	if err != nil {
 		return err
 	}
-	key := masterKey{ID: kafka.NewID().String(), Created: time.Now().UTC().Truncate(time.Second), Key: newKey()}
+	key := masterKey{ID: ids.NewID().String(), Created: time.Now().UTC().Truncate(time.Second), Key: newKey()}
 	f.Keys, f.Active = append(f.Keys, key), key.ID
 	text, err := json.MarshalIndent(f, "", "  ")
 	if err != nil {

@@ -5,7 +5,7 @@ import (
 	"crypto/aes"
 	"crypto/cipher"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 )
 
 // Keyring is a keyring file. It is read at each use, so a rotation needs no
@@ -35,7 +35,7 @@ func Open(path string) (*Keyring, error) {
 func (k *Keyring) NewKey(owner string) (*Wrapped, error) {
 	f, err := read(k.path)
 	if err != nil {
-		return nil, fault.Precondition.Errorf("%w", err)
+		return nil, errkind.Precondition.Errorf("%w", err)
 	}
 	master, err := NewCipher(f.key(f.Active))
 	if err != nil {
@@ -47,14 +47,14 @@ func (k *Keyring) NewKey(owner string) (*Wrapped, error) {
 // Unwrap returns the key inside w.
 func (k *Keyring) Unwrap(w *Wrapped, owner string) ([]byte, error) {
 	if k == nil {
-		return nil, fault.Precondition.Errorf("%s is encrypted under key %.40q, and store.encryption.keyring is not set", owner, w.KeyID)
+		return nil, errkind.Precondition.Errorf("%s is encrypted under key %.40q, and store.encryption.keyring is not set", owner, w.KeyID)
 	}
 	f, err := read(k.path)
 	if err != nil {
-		return nil, fault.Precondition.Errorf("%w", err)
+		return nil, errkind.Precondition.Errorf("%w", err)
 	}
 	if f.key(w.KeyID) == nil {
-		return nil, fault.Precondition.Errorf("%s is encrypted under key %.40q, which keyring %q lacks", owner, w.KeyID, k.path)
+		return nil, errkind.Precondition.Errorf("%s is encrypted under key %.40q, which keyring %q lacks", owner, w.KeyID, k.path)
 	}
 	master, err := NewCipher(f.key(w.KeyID))
 	if err != nil {
@@ -62,7 +62,7 @@ func (k *Keyring) Unwrap(w *Wrapped, owner string) ([]byte, error) {
 	}
 	key, err := master.Open(nil, nil, w.Key, []byte(owner))
 	if err != nil {
-		return nil, fault.Precondition.Errorf("key %.40q in keyring %q is not the one that encrypted %s", w.KeyID, k.path, owner)
+		return nil, errkind.Precondition.Errorf("key %.40q in keyring %q is not the one that encrypted %s", w.KeyID, k.path, owner)
 	}
 	return key, nil
 }

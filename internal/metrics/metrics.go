@@ -12,7 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/version"
 	"github.com/tiercel/tiercel/store"
 )
@@ -106,14 +106,14 @@ func (o operation) count(topic string, bytes int64, err error) {
 }
 
 // Copied counts an attempt to copy a segment.
-func (m *Metrics) Copied(id kafka.SegmentID, bytes int64, err error) {
+func (m *Metrics) Copied(id ids.SegmentID, bytes int64, err error) {
 	if m.copies.count(m.label(id.Topic), bytes, err); err == nil {
 		m.segmentSizes.Observe(float64(bytes))
 	}
 }
 
 // Deleted counts an attempt to delete a segment.
-func (m *Metrics) Deleted(id kafka.SegmentID, bytes int64, err error) {
+func (m *Metrics) Deleted(id ids.SegmentID, bytes int64, err error) {
 	m.deletes.count(m.label(id.Topic), bytes, err)
 }
 

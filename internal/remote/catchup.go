@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/background"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/metadata"
 )
 
@@ -24,7 +24,7 @@ type scope struct {
 	onePartition bool
 }
 
-func scopeOf(p kafka.Partition) scope { return scope{p.Topic, p.Number, true} }
+func scopeOf(p ids.Partition) scope { return scope{p.Topic, p.Number, true} }
 
 // freshness is how far the metadata may lag the bucket for an answer.
 type freshness int
@@ -93,7 +93,7 @@ func (t *Tier) readScope(ctx context.Context, s scope, c *catchUp) (state *LogSt
 	started, pages := time.Now(), 0
 	switch {
 	case s.onePartition:
-		state, pages, err = t.crawlPartition(ctx, kafka.Partition{Topic: s.topic, Number: s.partition})
+		state, pages, err = t.crawlPartition(ctx, ids.Partition{Topic: s.topic, Number: s.partition})
 	case s.topic != "":
 		pages, err = t.newCrawl(s.topic + "/").toEnd(ctx)
 	default:
@@ -108,7 +108,7 @@ func (t *Tier) readScope(ctx context.Context, s scope, c *catchUp) (state *LogSt
 }
 
 // expire makes the next question about a partition read it again.
-func (t *Tier) expire(p kafka.Partition) {
+func (t *Tier) expire(p ids.Partition) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.scopes.Remove(scopeOf(p))

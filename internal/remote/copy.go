@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -21,7 +21,7 @@ const (
 
 // Copy is a copy in flight.
 type Copy struct {
-	ID      kafka.SegmentID
+	ID      ids.SegmentID
 	Size    int64
 	Started time.Time
 	// Done counts the bytes of the log that the store has.
@@ -41,7 +41,7 @@ func (t *Tier) Copies() []Copy {
 	return copies
 }
 
-func (t *Tier) copying(id kafka.SegmentID) bool {
+func (t *Tier) copying(id ids.SegmentID) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for c := range t.copies {
@@ -52,12 +52,12 @@ func (t *Tier) copying(id kafka.SegmentID) bool {
 	return false
 }
 
-func (t *Tier) cancelCopies(id kafka.SegmentID) {
+func (t *Tier) cancelCopies(id ids.SegmentID) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for c := range t.copies {
 		if c.ID == id {
-			c.cancel(fault.Precondition.Errorf("segment %s was deleted while it was copied", id))
+			c.cancel(errkind.Precondition.Errorf("segment %s was deleted while it was copied", id))
 		}
 	}
 }
@@ -77,7 +77,7 @@ func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64
 	t.mu.Unlock()
 
 	var m *segment.Manifest
-	err = fault.Catch(func() (err error) { m, err = t.copyInTurn(copyCtx, c, src); return err })
+	err = errkind.Catch(func() (err error) { m, err = t.copyInTurn(copyCtx, c, src); return err })
 
 	t.mu.Lock()
 	delete(t.copies, c)
@@ -138,11 +138,11 @@ func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*s
 }
 
 // recordIntent reports whether the segment is already recorded as finished.
-func (t *Tier) recordIntent(ctx context.Context, id kafka.SegmentID, src *segment.Source) (bool, error) {
+func (t *Tier) recordIntent(ctx context.Context, id ids.SegmentID, src *segment.Source) (bool, error) {
 	if doomed, err := t.meta.PartitionDeletes(); err != nil {
 		return false, err
 	} else if slices.Contains(doomed, keyOf(id.Partition, src.Hosted)) {
-		return false, fault.Unavailable.Errorf("partition %s is being deleted", id.Partition)
+		return false, errkind.Unavailable.Errorf("partition %s is being deleted", id.Partition)
 	}
 	old, err := t.record(id)
 	if err != nil {
@@ -163,15 +163,15 @@ func (t *Tier) recordIntent(ctx context.Context, id kafka.SegmentID, src *segmen
 
 // abandon undoes a copy that repeating would not help. Any other stays, to be
 // resumed; and so does one that cannot be undone now, until gc.
-func (t *Tier) abandon(ctx context.Context, id kafka.SegmentID, hosted bool, cause error) {
+func (t *Tier) abandon(ctx context.Context, id ids.SegmentID, hosted bool, cause error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 	defer cancel()
 	var err error
-	switch kind := fault.KindOf(cause); {
-	case kind == fault.Exists && !hosted:
+	switch kind := errkind.KindOf(cause); {
+	case kind == errkind.Exists && !hosted:
 		// What is in the way is for the caller to delete.
 		err = segment.DropUploads(ctx, t.bucket, id)
-	case kind == fault.Exists, kind == fault.Invalid, kind == fault.DataLoss, kind == fault.Precondition:
+	case kind == errkind.Exists, kind == errkind.Invalid, kind == errkind.DataLoss, kind == errkind.Precondition:
 		_, err = t.options.Uploader.Collect(ctx, id)
 	default:
 		return

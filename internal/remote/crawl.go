@@ -6,8 +6,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	"github.com/tiercel/tiercel/store"
@@ -86,7 +86,7 @@ func (t *Tier) compare(ctx context.Context, page []segment.Objects, after, throu
 		}
 	}
 	for dir, state := range known {
-		if id, ok := kafka.ParseDir(dir); ok && state == metadata.CopyFinished {
+		if id, ok := ids.ParseDir(dir); ok && state == metadata.CopyFinished {
 			differing = append(differing, segment.Objects{ID: id})
 		}
 	}
@@ -101,7 +101,7 @@ func (t *Tier) compare(ctx context.Context, page []segment.Objects, after, throu
 				}
 			}
 			_, err := t.index(ctx, found.ID, record)
-			if fault.NotFound.Has(err) || t.isUnreadable(found.ID) {
+			if errkind.NotFound.Has(err) || t.isUnreadable(found.ID) {
 				return nil
 			}
 			return err
@@ -113,7 +113,7 @@ func (t *Tier) marked(found segment.Objects) bool {
 	return !t.options.ReadOnly && t.options.Uploader.Marked(found)
 }
 
-func (t *Tier) isUnreadable(id kafka.SegmentID) bool {
+func (t *Tier) isUnreadable(id ids.SegmentID) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.unreadable[id] != nil
@@ -121,7 +121,7 @@ func (t *Tier) isUnreadable(id kafka.SegmentID) bool {
 
 // whenIdle runs work in a segment's turn, unless this sidecar is copying or
 // deleting it, which will set its record right.
-func (t *Tier) whenIdle(ctx context.Context, id kafka.SegmentID, work func(metadata.Segment) error) error {
+func (t *Tier) whenIdle(ctx context.Context, id ids.SegmentID, work func(metadata.Segment) error) error {
 	if t.copying(id) {
 		return nil
 	}
@@ -139,7 +139,7 @@ func (t *Tier) whenIdle(ctx context.Context, id kafka.SegmentID, work func(metad
 
 // index makes the record agree with the manifest, and returns it. It needs the
 // segment's turn.
-func (t *Tier) index(ctx context.Context, id kafka.SegmentID, record metadata.Segment) (metadata.Segment, error) {
+func (t *Tier) index(ctx context.Context, id ids.SegmentID, record metadata.Segment) (metadata.Segment, error) {
 	m, err := segment.ReadManifest(ctx, t.bucket, id)
 	switch {
 	case err == nil:
@@ -149,13 +149,13 @@ func (t *Tier) index(ctx context.Context, id kafka.SegmentID, record metadata.Se
 			return found, nil
 		}
 		return found, t.move(found)
-	case fault.NotFound.Has(err) && record.Metadata.GetState() == metadata.CopyStarted:
+	case errkind.NotFound.Has(err) && record.Metadata.GetState() == metadata.CopyStarted:
 		return record, nil
-	case fault.NotFound.Has(err):
+	case errkind.NotFound.Has(err):
 		if forgetErr := t.forget(id); forgetErr != nil {
 			return record, forgetErr
 		}
-	case fault.DataLoss.Has(err) || fault.Precondition.Has(err):
+	case errkind.DataLoss.Has(err) || errkind.Precondition.Has(err):
 		t.noteUnreadable(id, err)
 	}
 	return record, err
@@ -163,7 +163,7 @@ func (t *Tier) index(ctx context.Context, id kafka.SegmentID, record metadata.Se
 
 // finishOthersDelete goes on with a delete that may have lost its sidecar. The
 // segment is hidden even if the store refuses.
-func (t *Tier) finishOthersDelete(ctx context.Context, id kafka.SegmentID) error {
+func (t *Tier) finishOthersDelete(ctx context.Context, id ids.SegmentID) error {
 	if t.options.ReadOnly {
 		return t.forget(id)
 	}
@@ -214,7 +214,7 @@ func (t *Tier) crawlAll(ctx context.Context) (int, error) {
 			return nil
 		}
 		_, err := t.readStateAndReap(ctx, partitionOf(key).Name())
-		if fault.DataLoss.Has(err) || fault.Precondition.Has(err) {
+		if errkind.DataLoss.Has(err) || errkind.Precondition.Has(err) {
 			return nil // Whoever asks about that log is told.
 		}
 		return err
@@ -226,7 +226,7 @@ func (t *Tier) crawlAll(ctx context.Context) (int, error) {
 }
 
 // crawlPartition reads one partition of every topic that has had its name.
-func (t *Tier) crawlPartition(ctx context.Context, name kafka.Partition) (state *LogState, pages int, err error) {
+func (t *Tier) crawlPartition(ctx context.Context, name ids.Partition) (state *LogState, pages int, err error) {
 	dirs, err := t.listDirs(ctx, name.Topic+"/")
 	if err != nil {
 		return nil, 0, err
@@ -235,20 +235,20 @@ func (t *Tier) crawlPartition(ctx context.Context, name kafka.Partition) (state 
 	if err != nil {
 		return nil, 0, err
 	}
-	ids, anyHosted := map[kafka.ID]bool{}, false
+	topicIDs, anyHosted := map[ids.ID]bool{}, false
 	for _, key := range keys {
 		if key.Number == name.Number {
-			ids[partitionOf(key).TopicID] = true
+			topicIDs[partitionOf(key).TopicID] = true
 		}
 	}
 	for _, dir := range dirs {
-		if id, err := kafka.ParseID(dir); err == nil {
-			ids[id] = true
+		if id, err := ids.ParseID(dir); err == nil {
+			topicIDs[id] = true
 		}
 		anyHosted = anyHosted || dir == hostedDir
 	}
-	for id := range ids {
-		n, err := t.newCrawl(kafka.Partition{Topic: name.Topic, TopicID: id, Number: name.Number}.Prefix()).toEnd(ctx)
+	for id := range topicIDs {
+		n, err := t.newCrawl(ids.Partition{Topic: name.Topic, TopicID: id, Number: name.Number}.Prefix()).toEnd(ctx)
 		if pages += n; err != nil {
 			return nil, pages, err
 		}

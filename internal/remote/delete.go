@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/tiercel/tiercel/internal/background"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -31,7 +31,7 @@ var errOtherOwner = errors.New("its log's retention deletes it: use DeleteRecord
 // Delete deletes a segment that was handed in. It succeeds once the intent is
 // durable; the state returned says whether the store has carried it out. allow,
 // if set, may refuse once the segment is known.
-func (t *Tier) Delete(ctx context.Context, id kafka.SegmentID, allow func(*pb.RemoteLogSegmentMetadata) error) (*pb.RemoteLogSegmentMetadata, error) {
+func (t *Tier) Delete(ctx context.Context, id ids.SegmentID, allow func(*pb.RemoteLogSegmentMetadata) error) (*pb.RemoteLogSegmentMetadata, error) {
 	if err := t.Writable(); err != nil {
 		return nil, err
 	}
@@ -50,7 +50,7 @@ func (t *Tier) Delete(ctx context.Context, id kafka.SegmentID, allow func(*pb.Re
 }
 
 // DeleteHosted deletes a segment of a hosted log.
-func (t *Tier) DeleteHosted(ctx context.Context, id kafka.SegmentID) error {
+func (t *Tier) DeleteHosted(ctx context.Context, id ids.SegmentID) error {
 	if _, err := t.startDelete(ctx, id, true, nil); err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func (t *Tier) tryNow(ctx context.Context, work func(context.Context) error) (do
 	return err == nil, err
 }
 
-func (t *Tier) startDelete(ctx context.Context, id kafka.SegmentID, hosted bool, allow func(*pb.RemoteLogSegmentMetadata) error) (metadata.Segment, error) {
+func (t *Tier) startDelete(ctx context.Context, id ids.SegmentID, hosted bool, allow func(*pb.RemoteLogSegmentMetadata) error) (metadata.Segment, error) {
 	record, err := t.record(id)
 	if err != nil {
 		return record, err
@@ -85,7 +85,7 @@ func (t *Tier) startDelete(ctx context.Context, id kafka.SegmentID, hosted bool,
 		record = t.learn(ctx, id, hosted)
 	}
 	if record.Hosted != hosted {
-		return record, fault.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner)
+		return record, errkind.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner)
 	}
 	if allow != nil {
 		err = allow(record.Metadata)
@@ -105,7 +105,7 @@ func (t *Tier) startDelete(ctx context.Context, id kafka.SegmentID, hosted bool,
 
 // learn returns the record of a segment that is not indexed. Without a manifest
 // it has only the id, and the owner is checked when the delete is carried out.
-func (t *Tier) learn(ctx context.Context, id kafka.SegmentID, hosted bool) metadata.Segment {
+func (t *Tier) learn(ctx context.Context, id ids.SegmentID, hosted bool) metadata.Segment {
 	if !t.options.Health.down() {
 		ctx, cancel := context.WithTimeout(ctx, patience)
 		defer cancel()
@@ -116,7 +116,7 @@ func (t *Tier) learn(ctx context.Context, id kafka.SegmentID, hosted bool) metad
 	return metadata.Segment{Metadata: &pb.RemoteLogSegmentMetadata{RemoteLogSegmentId: id.Proto()}, Hosted: hosted}
 }
 
-func (t *Tier) finishDelete(ctx context.Context, id kafka.SegmentID) error {
+func (t *Tier) finishDelete(ctx context.Context, id ids.SegmentID) error {
 	if err := t.readyToWrite(ctx); err != nil {
 		return err
 	}
@@ -143,8 +143,8 @@ func (t *Tier) carryOut(ctx context.Context, record metadata.Segment) (err error
 	if size == 0 {
 		m, err := segment.ReadManifest(ctx, t.bucket, id)
 		if err == nil && recordOf(m).Hosted != record.Hosted {
-			return errors.Join(t.forget(id), fault.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner))
-		} else if err != nil && !fault.NotFound.Has(err) && !fault.DataLoss.Has(err) {
+			return errors.Join(t.forget(id), errkind.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner))
+		} else if err != nil && !errkind.NotFound.Has(err) && !errkind.DataLoss.Has(err) {
 			return err
 		}
 	}
@@ -157,7 +157,7 @@ func (t *Tier) carryOut(ctx context.Context, record metadata.Segment) (err error
 
 // DeletePartition deletes a partition's segments of one owner, known here or
 // not. It succeeds once the intent is durable.
-func (t *Tier) DeletePartition(ctx context.Context, p kafka.Partition, hosted bool) error {
+func (t *Tier) DeletePartition(ctx context.Context, p ids.Partition, hosted bool) error {
 	if err := t.Writable(); err != nil {
 		return err
 	}
@@ -172,7 +172,7 @@ func (t *Tier) DeletePartition(ctx context.Context, p kafka.Partition, hosted bo
 }
 
 // eachRecord visits a partition's records by start offset until visit says no more.
-func (t *Tier) eachRecord(p kafka.Partition, pageSize int, visit func([]metadata.Segment) (more bool, err error)) error {
+func (t *Tier) eachRecord(p ids.Partition, pageSize int, visit func([]metadata.Segment) (more bool, err error)) error {
 	query := metadata.Query{Topic: p.Topic, TopicID: p.TopicID.String(), Partition: &p.Number, Limit: pageSize}
 	for {
 		page, err := t.meta.List(query)
@@ -186,7 +186,7 @@ func (t *Tier) eachRecord(p kafka.Partition, pageSize int, visit func([]metadata
 	}
 }
 
-func (t *Tier) startDeletes(ctx context.Context, p kafka.Partition, hosted bool) error {
+func (t *Tier) startDeletes(ctx context.Context, p ids.Partition, hosted bool) error {
 	return t.eachRecord(p, 0, func(records []metadata.Segment) (bool, error) {
 		return true, inParallel(records, func(record metadata.Segment) (err error) {
 			if record.Hosted == hosted {
@@ -197,7 +197,7 @@ func (t *Tier) startDeletes(ctx context.Context, p kafka.Partition, hosted bool)
 	})
 }
 
-func (t *Tier) finishPartition(ctx context.Context, p kafka.Partition, hosted bool) error {
+func (t *Tier) finishPartition(ctx context.Context, p ids.Partition, hosted bool) error {
 	for walk := segment.NewWalk(t.bucket, p.Prefix()); !walk.Done(); {
 		page, err := walk.Next(ctx)
 		if err != nil {
@@ -227,7 +227,7 @@ func (t *Tier) finishPartition(ctx context.Context, p kafka.Partition, hosted bo
 }
 
 // Trim deletes a hosted log's segments that end before its start offset.
-func (t *Tier) Trim(ctx context.Context, p kafka.Partition, startOffset int64) error {
+func (t *Tier) Trim(ctx context.Context, p ids.Partition, startOffset int64) error {
 	return t.eachRecord(p, parallelRequests, func(records []metadata.Segment) (bool, error) {
 		more := len(records) > 0 && records[len(records)-1].Metadata.StartOffset < startOffset
 		return more, inParallel(records, func(record metadata.Segment) error {
@@ -280,7 +280,7 @@ func inParallel[T any](items []T, work func(T) error) error {
 	defer stop()
 	for i := 0; i < len(items) && outage.Err() == nil; i++ {
 		group.Go(func() error {
-			err := fault.Catch(func() error { return work(items[i]) })
+			err := errkind.Catch(func() error { return work(items[i]) })
 			if errors.Is(err, store.ErrUnavailable) || errors.Is(err, context.Canceled) {
 				stop()
 			}

@@ -5,24 +5,24 @@ import (
 	"slices"
 
 	"github.com/tiercel/tiercel/internal/cache"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 // Open returns a segment to read, whether or not it is indexed here.
-func (t *Tier) Open(ctx context.Context, id kafka.SegmentID) (*cache.Segment, error) {
+func (t *Tier) Open(ctx context.Context, id ids.SegmentID) (*cache.Segment, error) {
 	if record, _ := t.record(id); record.Metadata.GetState() == metadata.DeleteStarted {
-		return nil, fault.NotFound.Errorf("segment %s has been deleted", id)
+		return nil, errkind.NotFound.Errorf("segment %s has been deleted", id)
 	}
 	return t.cache.Open(ctx, id)
 }
 
 // Get returns a segment's metadata as the bucket has it now. If the store does
 // not answer, it returns what is recorded.
-func (t *Tier) Get(ctx context.Context, id kafka.SegmentID) (*pb.RemoteLogSegmentMetadata, error) {
+func (t *Tier) Get(ctx context.Context, id ids.SegmentID) (*pb.RemoteLogSegmentMetadata, error) {
 	record, _ := t.record(id)
 	known := record.Metadata
 	if known != nil && (known.State == metadata.DeleteStarted || t.options.Health.down()) {
@@ -48,7 +48,7 @@ func (t *Tier) Get(ctx context.Context, id kafka.SegmentID) (*pb.RemoteLogSegmen
 	switch {
 	case err == nil:
 		return record.Metadata, nil
-	case known != nil && fault.KindOf(err) == "":
+	case known != nil && errkind.KindOf(err) == "":
 		return known, ctx.Err()
 	}
 	return nil, err
@@ -80,16 +80,16 @@ func (t *Tier) List(ctx context.Context, query metadata.Query) (metadata.Page, e
 
 // Find returns the finished segment that holds an offset, in the given epoch or
 // else in the surviving history.
-func (t *Tier) Find(ctx context.Context, p kafka.Partition, offset int64, epoch *int32) (*pb.RemoteLogSegmentMetadata, error) {
+func (t *Tier) Find(ctx context.Context, p ids.Partition, offset int64, epoch *int32) (*pb.RemoteLogSegmentMetadata, error) {
 	for _, want := range []freshness{indexed, current} {
 		v, err := t.view(ctx, p, want)
-		if fault.NotFound.Has(err) && want != current {
+		if errkind.NotFound.Has(err) && want != current {
 			continue
 		} else if err != nil && (epoch == nil || len(v.History) == 0) {
 			return nil, err
 		}
 		if epoch != nil {
-			v.History = kafka.History{{Epoch: *epoch}}
+			v.History = ids.History{{Epoch: *epoch}}
 		}
 		if place, ok, err := t.Seek(v, offset); err != nil {
 			return nil, err
@@ -101,9 +101,9 @@ func (t *Tier) Find(ctx context.Context, p kafka.Partition, offset int64, epoch 
 		return nil, err
 	}
 	if epoch != nil {
-		return nil, fault.NotFound.Errorf("no remote segment of %s holds offset %d in leader epoch %d", p, offset, *epoch)
+		return nil, errkind.NotFound.Errorf("no remote segment of %s holds offset %d in leader epoch %d", p, offset, *epoch)
 	}
-	return nil, fault.NotFound.Errorf("no remote segment of %s holds offset %d", p, offset)
+	return nil, errkind.NotFound.Errorf("no remote segment of %s holds offset %d", p, offset)
 }
 
 // Description sums up a partition's finished segments.
@@ -114,7 +114,7 @@ type Description struct {
 }
 
 // Describe sums up a partition, whose topic id may be zero.
-func (t *Tier) Describe(ctx context.Context, p kafka.Partition) (Description, error) {
+func (t *Tier) Describe(ctx context.Context, p ids.Partition) (Description, error) {
 	var summary *metadata.Summary
 	var err error
 	for _, want := range []freshness{recent, current} {
@@ -122,7 +122,7 @@ func (t *Tier) Describe(ctx context.Context, p kafka.Partition) (Description, er
 		if state, err = t.catchUp(ctx, scopeOf(p), want); err != nil {
 			return Description{}, err
 		}
-		if summary, err = t.choose(p, state); !fault.NotFound.Has(err) {
+		if summary, err = t.choose(p, state); !errkind.NotFound.Has(err) {
 			break
 		}
 	}
@@ -134,7 +134,7 @@ func (t *Tier) Describe(ctx context.Context, p kafka.Partition) (Description, er
 }
 
 // Recorded sums up a partition by the metadata alone.
-func (t *Tier) Recorded(p kafka.Partition, hosted bool) (Description, error) {
+func (t *Tier) Recorded(p ids.Partition, hosted bool) (Description, error) {
 	summary, err := t.meta.Summary(keyOf(p, hosted))
 	if err != nil {
 		return Description{}, err
@@ -145,12 +145,12 @@ func (t *Tier) Recorded(p kafka.Partition, hosted bool) (Description, error) {
 
 // Partitions returns those of a topic, or for "" of all, that the metadata has
 // records of or that have failed. Each says whether it has hosted segments.
-func (t *Tier) Partitions(topic string) (map[kafka.Partition]bool, error) {
+func (t *Tier) Partitions(topic string) (map[ids.Partition]bool, error) {
 	keys, err := t.meta.Partitions(topic)
 	if err != nil {
 		return nil, err
 	}
-	found := map[kafka.Partition]bool{}
+	found := map[ids.Partition]bool{}
 	for _, key := range keys {
 		if summary, err := t.meta.Summary(key); err != nil {
 			return nil, err
@@ -160,7 +160,7 @@ func (t *Tier) Partitions(topic string) (map[kafka.Partition]bool, error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	add := func(p kafka.Partition) {
+	add := func(p ids.Partition) {
 		if _, ok := found[p]; !ok && (topic == "" || p.Topic == topic) {
 			found[p] = false
 		}
@@ -175,7 +175,7 @@ func (t *Tier) Partitions(topic string) (map[kafka.Partition]bool, error) {
 }
 
 // Index makes sure that a partition has been read from the bucket once.
-func (t *Tier) Index(ctx context.Context, p kafka.Partition) error {
+func (t *Tier) Index(ctx context.Context, p ids.Partition) error {
 	if t.meta.Complete() {
 		return nil
 	}
@@ -186,7 +186,7 @@ func (t *Tier) Index(ctx context.Context, p kafka.Partition) error {
 // Survey reads a partition's name from the bucket now. It returns the state of
 // the hosted log, which may be nil, and the view of a live one. Without a live
 // one, it fails if the name has segments that belong to something else.
-func (t *Tier) Survey(ctx context.Context, name kafka.Partition) (*LogState, View, error) {
+func (t *Tier) Survey(ctx context.Context, name ids.Partition) (*LogState, View, error) {
 	t.expire(name)
 	defer t.expire(name)
 	state, err := t.catchUp(ctx, scopeOf(name), current)
@@ -198,10 +198,10 @@ func (t *Tier) Survey(ctx context.Context, name kafka.Partition) (*LogState, Vie
 		return state, v, err
 	}
 	summary, err := t.choose(name.Name(), state)
-	if fault.NotFound.Has(err) || err == nil && summary.Records == 0 {
+	if errkind.NotFound.Has(err) || err == nil && summary.Records == 0 {
 		return state, View{}, nil
-	} else if err == nil || fault.Invalid.Has(err) {
-		err = fault.Precondition.Errorf("the store has segments of %s that belong to no hosted log, so it cannot be hosted", name)
+	} else if err == nil || errkind.Invalid.Has(err) {
+		err = errkind.Precondition.Errorf("the store has segments of %s that belong to no hosted log, so it cannot be hosted", name)
 	}
 	return state, View{}, err
 }
@@ -213,7 +213,7 @@ func (t *Tier) Deleting() ([]metadata.Segment, error) {
 }
 
 // Confirm checks in the bucket that a segment's three objects are there.
-func (t *Tier) Confirm(ctx context.Context, id kafka.SegmentID) error {
+func (t *Tier) Confirm(ctx context.Context, id ids.SegmentID) error {
 	m, err := segment.ReadManifest(ctx, t.bucket, id)
 	if err != nil {
 		return err
@@ -223,7 +223,7 @@ func (t *Tier) Confirm(ctx context.Context, id kafka.SegmentID) error {
 		return err
 	}
 	if found.Deleting() || !found.Published() {
-		return fault.NotFound.Errorf("segment %s has been deleted", id)
+		return errkind.NotFound.Errorf("segment %s has been deleted", id)
 	}
 	return m.CheckObjects(found)
 }

@@ -6,25 +6,25 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-func keyOf(p kafka.Partition, hosted bool) metadata.Partition {
+func keyOf(p ids.Partition, hosted bool) metadata.Partition {
 	return metadata.Partition{Topic: p.Topic, TopicID: p.TopicID.String(), Number: p.Number, Hosted: hosted}
 }
 
 // The metadata store takes only ids that parse, so these two cannot fail.
 
-func partitionOf(key metadata.Partition) kafka.Partition {
-	p, _ := kafka.ParsePartition(key.Topic, key.TopicID, key.Number)
+func partitionOf(key metadata.Partition) ids.Partition {
+	p, _ := ids.ParsePartition(key.Topic, key.TopicID, key.Number)
 	return p
 }
 
-func idOf(record metadata.Segment) kafka.SegmentID {
-	id, _ := kafka.ParseSegmentID(record.Metadata.RemoteLogSegmentId)
+func idOf(record metadata.Segment) ids.SegmentID {
+	id, _ := ids.ParseSegmentID(record.Metadata.RemoteLogSegmentId)
 	return id
 }
 
@@ -62,7 +62,7 @@ func (j journal) Put(name string, value []byte) error {
 func (j journal) Clear() error { return j.tier.write(j.Journal.Clear) }
 
 // record returns a segment with nil Metadata if there is none.
-func (t *Tier) record(id kafka.SegmentID) (metadata.Segment, error) {
+func (t *Tier) record(id ids.SegmentID) (metadata.Segment, error) {
 	record, err := t.meta.Get(id.Proto())
 	if errors.Is(err, metadata.ErrNotFound) {
 		return metadata.Segment{}, nil
@@ -96,11 +96,11 @@ func (t *Tier) move(next metadata.Segment) error {
 }
 
 // forget drops the record of a segment that the bucket does not have.
-func (t *Tier) forget(id kafka.SegmentID) error {
+func (t *Tier) forget(id ids.SegmentID) error {
 	return t.move(metadata.Segment{Metadata: &pb.RemoteLogSegmentMetadata{RemoteLogSegmentId: id.Proto(), State: metadata.DeleteFinished}})
 }
 
-func (t *Tier) noteUnreadable(id kafka.SegmentID, err error) {
+func (t *Tier) noteUnreadable(id ids.SegmentID, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err == nil {
@@ -115,7 +115,7 @@ func (t *Tier) noteUnreadable(id kafka.SegmentID, err error) {
 
 // damage says why "no such offset" would not be an honest answer for p, whose
 // topic id may be zero.
-func (t *Tier) damage(p kafka.Partition) error {
+func (t *Tier) damage(p ids.Partition) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for id, err := range t.unreadable {

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/cache"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
@@ -43,8 +43,8 @@ func (b listedBucket) List(_ context.Context, r store.ListRequest) (listing stor
 
 const scalePartitions = 100
 
-func scalePartition(n int) kafka.Partition {
-	return kafka.Partition{Topic: "t", TopicID: kafka.ID{1}, Number: int32(n)}
+func scalePartition(n int) ids.Partition {
+	return ids.Partition{Topic: "t", TopicID: ids.ID{1}, Number: int32(n)}
 }
 
 func populate(b *testing.B, path string, segments int) (bucket listedBucket) {
@@ -53,7 +53,7 @@ func populate(b *testing.B, path string, segments int) (bucket listedBucket) {
 	for p := range scalePartitions {
 		var writes []metadata.Segment
 		for n := range int64(segments / scalePartitions) {
-			id := kafka.SegmentID{Partition: scalePartition(p), ID: kafka.HashID(binary.BigEndian.AppendUint64(nil, uint64(n)))}
+			id := ids.SegmentID{Partition: scalePartition(p), ID: ids.HashID(binary.BigEndian.AppendUint64(nil, uint64(n)))}
 			record := metadata.Segment{Metadata: &pb.RemoteLogSegmentMetadata{
 				RemoteLogSegmentId: id.Proto(), StartOffset: 100 * n, EndOffset: 100*n + 99, SegmentSizeInBytes: 1 << 30, SegmentLeaderEpochs: map[int32]int64{0: 100 * n},
 			}}

@@ -8,14 +8,14 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
-	"github.com/tiercel/tiercel/internal/sealed"
+	"github.com/tiercel/tiercel/internal/envelope"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/store"
 )
 
 // StateFormat is that of a hosted log's state.
-var StateFormat = sealed.Format{Name: "hosted log state", Version: 1, MaxBytes: 8 << 20}
+var StateFormat = envelope.Format{Name: "hosted log state", Version: 1, MaxBytes: 8 << 20}
 
 // ErrConflict means that a state was not written, or is not the newest.
 var ErrConflict = errors.New("the log's state has moved on")
@@ -31,19 +31,19 @@ const (
 type LogState struct {
 	Number int64 `json:"number"`
 	// WriteID lets a writer know its own write after a crash or a lost reply.
-	WriteID kafka.ID `json:"write_id"`
-	TopicID kafka.ID `json:"topic_id"`
-	Owner   string   `json:"owner"`
+	WriteID ids.ID `json:"write_id"`
+	TopicID ids.ID `json:"topic_id"`
+	Owner   string `json:"owner"`
 	// Epochs gains one with each adoption, which sets a former owner's late
 	// segments apart.
-	Epochs              kafka.History     `json:"leader_epochs"`
+	Epochs              ids.History       `json:"leader_epochs"`
 	StartOffset         int64             `json:"start_offset"`
 	HighestTieredOffset int64             `json:"highest_tiered_offset"`
 	Overrides           map[string]string `json:"overrides,omitempty"`
 	// Retention is the total retention that was in force, from whatever setting.
 	Retention Retention `json:"retention"`
 	// Deleted lists the latest logs of this name that were deleted.
-	Deleted []kafka.ID `json:"deleted_topic_ids,omitempty"`
+	Deleted []ids.ID `json:"deleted_topic_ids,omitempty"`
 }
 
 // Retention is retention.ms and retention.bytes; -1 is unlimited.
@@ -56,20 +56,20 @@ type Retention struct {
 func (s *LogState) Live() bool { return s != nil && !s.HasDeleted(s.TopicID) }
 
 // HasDeleted reports whether the log with that id was deleted. s may be nil.
-func (s *LogState) HasDeleted(topicID kafka.ID) bool {
+func (s *LogState) HasDeleted(topicID ids.ID) bool {
 	return s != nil && slices.Contains(s.Deleted, topicID)
 }
 
-func statePrefix(name kafka.Partition) string {
+func statePrefix(name ids.Partition) string {
 	return fmt.Sprintf("%s/%s/%d/", name.Topic, hostedDir, name.Number)
 }
 
-func stateKey(name kafka.Partition, number int64) string {
+func stateKey(name ids.Partition, number int64) string {
 	return fmt.Sprintf("%s%020d.json", statePrefix(name), number)
 }
 
 // stateNumbers ascend.
-func (t *Tier) stateNumbers(ctx context.Context, name kafka.Partition) (numbers []int64, err error) {
+func (t *Tier) stateNumbers(ctx context.Context, name ids.Partition) (numbers []int64, err error) {
 	err = t.listAll(ctx, statePrefix(name), func(listing store.Listing) {
 		for _, object := range listing.Objects {
 			digits := strings.TrimSuffix(strings.TrimPrefix(object.Key, statePrefix(name)), ".json")
@@ -82,19 +82,19 @@ func (t *Tier) stateNumbers(ctx context.Context, name kafka.Partition) (numbers 
 }
 
 // GetState reads and checks the state at one key of the log of that name.
-func GetState(ctx context.Context, bucket store.Bucket, name kafka.Partition, key string) (*LogState, error) {
+func GetState(ctx context.Context, bucket store.Bucket, name ids.Partition, key string) (*LogState, error) {
 	state := new(LogState)
 	if err := StateFormat.Get(ctx, bucket, key, state); err != nil {
 		return nil, err
 	}
 	if key != stateKey(name, state.Number) || len(state.Epochs) == 0 || !state.Epochs.Ascends() || state.StartOffset < 0 {
-		return nil, fault.DataLoss.Errorf("%s is damaged: its number, epochs or start offset are impossible", key)
+		return nil, errkind.DataLoss.Errorf("%s is damaged: its number, epochs or start offset are impossible", key)
 	}
 	return state, nil
 }
 
 // ReadState returns the newest state of the log of that name, or nil.
-func (t *Tier) ReadState(ctx context.Context, name kafka.Partition) (*LogState, error) {
+func (t *Tier) ReadState(ctx context.Context, name ids.Partition) (*LogState, error) {
 	for range copyAttempts {
 		numbers, err := t.stateNumbers(ctx, name)
 		if err != nil || len(numbers) == 0 {
@@ -104,11 +104,11 @@ func (t *Tier) ReadState(ctx context.Context, name kafka.Partition) (*LogState, 
 			return state, err
 		}
 	}
-	return nil, fault.Unavailable.Errorf("the state of %s changes faster than it can be read", name)
+	return nil, errkind.Unavailable.Errorf("the state of %s changes faster than it can be read", name)
 }
 
 // CheckState fails with ErrConflict unless number is that of the newest state.
-func (t *Tier) CheckState(ctx context.Context, name kafka.Partition, number int64) error {
+func (t *Tier) CheckState(ctx context.Context, name ids.Partition, number int64) error {
 	numbers, err := t.stateNumbers(ctx, name)
 	if err == nil && (len(numbers) == 0 || numbers[len(numbers)-1] != number) {
 		return ErrConflict
@@ -118,7 +118,7 @@ func (t *Tier) CheckState(ctx context.Context, name kafka.Partition, number int6
 
 // WriteState adds a state to the series. After ErrConflict, or any other error,
 // ReadState tells whether it was written.
-func (t *Tier) WriteState(ctx context.Context, name kafka.Partition, state *LogState) error {
+func (t *Tier) WriteState(ctx context.Context, name ids.Partition, state *LogState) error {
 	if err := t.readyToWrite(ctx); err != nil {
 		return err
 	}
@@ -149,7 +149,7 @@ func (t *Tier) SiblingState(ctx context.Context, topic string) (*LogState, error
 	const tries = 8
 	for _, dir := range dirs[:min(len(dirs), tries)] {
 		if number, err := strconv.ParseInt(dir, 10, 32); err == nil {
-			if state, err := t.ReadState(ctx, kafka.Partition{Topic: topic, Number: int32(number)}); state.Live() || errors.Is(err, store.ErrUnavailable) {
+			if state, err := t.ReadState(ctx, ids.Partition{Topic: topic, Number: int32(number)}); state.Live() || errors.Is(err, store.ErrUnavailable) {
 				return state, err
 			}
 		}
@@ -158,7 +158,7 @@ func (t *Tier) SiblingState(ctx context.Context, topic string) (*LogState, error
 }
 
 // readStateAndReap also has a pass delete what is left of deleted logs.
-func (t *Tier) readStateAndReap(ctx context.Context, name kafka.Partition) (*LogState, error) {
+func (t *Tier) readStateAndReap(ctx context.Context, name ids.Partition) (*LogState, error) {
 	state, err := t.ReadState(ctx, name)
 	if state == nil || t.options.ReadOnly {
 		return state, err

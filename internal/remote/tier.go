@@ -19,8 +19,8 @@ import (
 
 	"github.com/tiercel/tiercel/internal/background"
 	"github.com/tiercel/tiercel/internal/cache"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	"github.com/tiercel/tiercel/store"
@@ -44,7 +44,7 @@ type Options struct {
 	// Interval returns the time between passes.
 	Interval func() time.Duration
 	// OnCopy and OnDelete, if set, are told the outcome of each attempt.
-	OnCopy, OnDelete func(id kafka.SegmentID, bytes int64, err error)
+	OnCopy, OnDelete func(id ids.SegmentID, bytes int64, err error)
 	Log              *slog.Logger
 	// AroundWrite, if set, makes each write to the metadata, so that tests can fail it.
 	AroundWrite func(write func() error) error
@@ -57,7 +57,7 @@ type Tier struct {
 	meta    *metadata.Store
 	cache   *cache.Cache
 	work    *background.Group
-	turns   background.Turns[kafka.SegmentID]
+	turns   background.Turns[ids.SegmentID]
 	slots   *semaphore.Weighted
 	passes  []*background.Pass
 	crawl   *crawl
@@ -67,9 +67,9 @@ type Tier struct {
 	mu       sync.Mutex
 	checking *background.Result[struct{}]
 	copies   map[*Copy]struct{}
-	failures map[kafka.Partition]error
+	failures map[ids.Partition]error
 	// unreadable holds the segments whose manifests could not be indexed.
-	unreadable map[kafka.SegmentID]error
+	unreadable map[ids.SegmentID]error
 	scopes     *lru.Cache[scope, *catchUp]
 }
 
@@ -77,7 +77,7 @@ type Tier struct {
 func New(options Options) (*Tier, error) {
 	t := &Tier{
 		options: options, bucket: options.Uploader.Bucket, meta: options.Metadata, work: background.NewGroup(),
-		copies: map[*Copy]struct{}{}, failures: map[kafka.Partition]error{}, unreadable: map[kafka.SegmentID]error{},
+		copies: map[*Copy]struct{}{}, failures: map[ids.Partition]error{}, unreadable: map[ids.SegmentID]error{},
 	}
 	// Copies hold their memory for long, so they leave half to reads.
 	affordable := options.Cache.Budget.TransferBytes() / 2 / options.Uploader.MemoryBytes()
@@ -137,7 +137,7 @@ func (t *Tier) ReadOnly() bool { return t.options.ReadOnly }
 // Writable fails if the store is read-only.
 func (t *Tier) Writable() error {
 	if t.options.ReadOnly {
-		return fault.Precondition.Errorf("this sidecar only reads: store.read.only is true")
+		return errkind.Precondition.Errorf("this sidecar only reads: store.read.only is true")
 	}
 	return nil
 }
@@ -166,7 +166,7 @@ func (t *Tier) Status() Status {
 
 // Failure returns the last failure of a copy or a delete in a partition, if
 // none has succeeded since, or else why one of its manifests is unreadable.
-func (t *Tier) Failure(p kafka.Partition) error {
+func (t *Tier) Failure(p ids.Partition) error {
 	t.mu.Lock()
 	err := t.failures[p]
 	t.mu.Unlock()
@@ -178,7 +178,7 @@ func (t *Tier) Failure(p kafka.Partition) error {
 
 const rememberedFailures = 10_000
 
-func (t *Tier) noteOutcome(p kafka.Partition, err error) {
+func (t *Tier) noteOutcome(p ids.Partition, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err == nil {

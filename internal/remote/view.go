@@ -5,18 +5,18 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 )
 
 // View is a partition's remote segments as one log.
 type View struct {
-	Partition kafka.Partition
+	Partition ids.Partition
 	Hosted    bool
 	// History is the epochs that survived. Records of others are not in the log.
-	History kafka.History
+	History ids.History
 	// Start is the first offset, and End the one after the last.
 	Start, End int64
 	// Compacted is true if offsets that no segment holds are no sign of loss.
@@ -24,7 +24,7 @@ type View struct {
 }
 
 // HostedView is the view that a hosted log's state describes.
-func HostedView(name kafka.Partition, state *LogState) View {
+func HostedView(name ids.Partition, state *LogState) View {
 	name.TopicID = state.TopicID
 	return View{Partition: name, Hosted: true, History: state.Epochs, Start: state.StartOffset, End: max(state.HighestTieredOffset+1, state.StartOffset)}
 }
@@ -32,7 +32,7 @@ func HostedView(name kafka.Partition, state *LogState) View {
 // Place is where a run of offsets lies.
 type Place struct {
 	metadata.Segment
-	ID kafka.SegmentID
+	ID ids.SegmentID
 	// From is the first offset to read here, and Until the first to read elsewhere.
 	From, Until int64
 }
@@ -74,9 +74,9 @@ func (t *Tier) Locate(ctx context.Context, v View, offset int64) (Place, error) 
 	if err != nil || ok && summary.Compacted && !v.Hosted {
 		return place, err
 	}
-	kind, end := fault.OutOfRange, v.End
+	kind, end := errkind.OutOfRange, v.End
 	if v.Hosted {
-		kind = fault.DataLoss
+		kind = errkind.DataLoss
 	}
 	if ok {
 		end = place.From
@@ -86,16 +86,16 @@ func (t *Tier) Locate(ctx context.Context, v View, offset int64) (Place, error) 
 
 // View returns the log that the bucket holds of a partition, whose topic id may
 // be zero. With toEnd the view's ends are current, or the call fails.
-func (t *Tier) View(ctx context.Context, p kafka.Partition, toEnd bool) (View, error) {
+func (t *Tier) View(ctx context.Context, p ids.Partition, toEnd bool) (View, error) {
 	if !toEnd {
-		if v, err := t.view(ctx, p, indexed); !fault.NotFound.Has(err) && t.damage(p) == nil {
+		if v, err := t.view(ctx, p, indexed); !errkind.NotFound.Has(err) && t.damage(p) == nil {
 			return v, err
 		}
 	}
 	return t.view(ctx, p, current)
 }
 
-func (t *Tier) view(ctx context.Context, p kafka.Partition, want freshness) (View, error) {
+func (t *Tier) view(ctx context.Context, p ids.Partition, want freshness) (View, error) {
 	state, err := t.catchUp(ctx, scopeOf(p), want)
 	if err != nil {
 		return View{}, err
@@ -138,7 +138,7 @@ func (t *Tier) viewOf(summary *metadata.Summary) (View, error) {
 	}
 	last, err := t.meta.Last(summary.Partition, v.History[len(v.History)-1].Epoch)
 	if errors.Is(err, metadata.ErrNotFound) {
-		err = fault.Unavailable.Errorf("the segments of %s are being deleted", v.Partition)
+		err = errkind.Unavailable.Errorf("the segments of %s are being deleted", v.Partition)
 	}
 	v.Start, v.End = first.From, last.LastOffset+1
 	return v, err
@@ -146,15 +146,15 @@ func (t *Tier) viewOf(summary *metadata.Summary) (View, error) {
 
 // survivors walks back from the newest epoch. Where no segment says which epoch
 // came before, it takes one that ends just there, or else the latest.
-func survivors(epochs []metadata.Epoch) kafka.History {
-	var history kafka.History
+func survivors(epochs []metadata.Epoch) ids.History {
+	var history ids.History
 	at := len(epochs) - 1
 	for at >= 0 && epochs[at].Segments == 0 {
 		at--
 	}
 	for at >= 0 {
 		now, latest, meeting := epochs[at], -1, -1
-		history = append(history, kafka.EpochStart{Epoch: now.Epoch, Offset: now.StartOffset})
+		history = append(history, ids.EpochStart{Epoch: now.Epoch, Offset: now.StartOffset})
 		for i := at - 1; i >= 0 && meeting < 0; i-- {
 			if e := epochs[i]; e.StartOffset < now.StartOffset && (now.Before < 0 || e.Epoch <= now.Before) {
 				if latest = max(latest, i); e.Epoch == now.Before || e.HighestOffset+1 == now.StartOffset {
@@ -171,7 +171,7 @@ func survivors(epochs []metadata.Epoch) kafka.History {
 }
 
 // choose picks among the topics that have had a partition's name.
-func (t *Tier) choose(p kafka.Partition, state *LogState) (*metadata.Summary, error) {
+func (t *Tier) choose(p ids.Partition, state *LogState) (*metadata.Summary, error) {
 	keys := []metadata.Partition{keyOf(p, false), keyOf(p, true)}
 	if p.TopicID.IsZero() {
 		var err error
@@ -181,11 +181,11 @@ func (t *Tier) choose(p kafka.Partition, state *LogState) (*metadata.Summary, er
 	}
 	var live metadata.Partition
 	if state.Live() && (p.TopicID.IsZero() || p.TopicID == state.TopicID) {
-		live = keyOf(kafka.Partition{Topic: p.Topic, TopicID: state.TopicID, Number: p.Number}, true)
+		live = keyOf(ids.Partition{Topic: p.Topic, TopicID: state.TopicID, Number: p.Number}, true)
 		keys = append(keys, live)
 	}
 	byID := map[string]*metadata.Summary{}
-	var ids []string
+	var topicIDs []string
 	var emptied *metadata.Summary
 	for _, key := range keys {
 		if key.Number != p.Number || key.Hosted && state.HasDeleted(partitionOf(key).TopicID) {
@@ -197,7 +197,7 @@ func (t *Tier) choose(p kafka.Partition, state *LogState) (*metadata.Summary, er
 			return nil, err
 		case summary.Segments > 0 || key == live:
 			if byID[key.TopicID] == nil {
-				ids = append(ids, key.TopicID)
+				topicIDs = append(topicIDs, key.TopicID)
 			}
 			byID[key.TopicID] = summary
 		case summary.Records > 0 || len(summary.Epochs) > 0:
@@ -205,32 +205,32 @@ func (t *Tier) choose(p kafka.Partition, state *LogState) (*metadata.Summary, er
 		}
 	}
 	switch {
-	case len(ids) > 1:
-		return nil, fault.Invalid.Errorf("topic_id is needed, since several topics have been named %s: give one of %v", p.Topic, ids)
-	case len(ids) == 1:
-		return byID[ids[0]], nil
+	case len(topicIDs) > 1:
+		return nil, errkind.Invalid.Errorf("topic_id is needed, since several topics have been named %s: give one of %v", p.Topic, topicIDs)
+	case len(topicIDs) == 1:
+		return byID[topicIDs[0]], nil
 	case emptied != nil:
 		return emptied, nil
 	}
 	return nil, t.noPartition(p)
 }
 
-func (t *Tier) noPartition(p kafka.Partition) error {
+func (t *Tier) noPartition(p ids.Partition) error {
 	if err := t.damage(p); err != nil {
 		return err
 	}
 	if p.TopicID.IsZero() {
-		return fault.NotFound.Errorf("partition %s does not exist", p)
+		return errkind.NotFound.Errorf("partition %s does not exist", p)
 	}
-	return fault.NotFound.Errorf("partition %s of the topic with id %s does not exist", p, p.TopicID)
+	return errkind.NotFound.Errorf("partition %s of the topic with id %s does not exist", p, p.TopicID)
 }
 
 // next tells the cache which segment to read ahead into.
-func (t *Tier) next(m *segment.Manifest) (kafka.SegmentID, bool) {
+func (t *Tier) next(m *segment.Manifest) (ids.SegmentID, bool) {
 	v := View{Partition: m.SegmentID().Partition, Hosted: m.Owner == segment.OwnerHosted}
 	summary, err := t.meta.Summary(keyOf(v.Partition, v.Hosted))
 	if err != nil {
-		return kafka.SegmentID{}, false
+		return ids.SegmentID{}, false
 	}
 	v.History = survivors(summary.Epochs)
 	place, ok, _ := t.Seek(v, m.EndOffset+1)

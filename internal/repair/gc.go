@@ -13,10 +13,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tiercel/tiercel/internal/bucket"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/store"
 )
 
@@ -63,7 +63,7 @@ type GCReport struct {
 // probeLifetime is how long a starting sidecar is given to finish its probe.
 const probeLifetime = 5 * time.Second
 
-var probeKeyPattern = regexp.MustCompile(`^` + bucket.ProbePrefix + `[A-Z2-7]{26,}$`)
+var probeKeyPattern = regexp.MustCompile(`^` + storeclient.ProbePrefix + `[A-Z2-7]{26,}$`)
 
 type collector struct {
 	*Store
@@ -82,7 +82,7 @@ func (s *Store) GC(ctx context.Context, options GCOptions) (GCReport, error) {
 	defer stop(nil)
 	c := &collector{Store: s, GCOptions: options, outage: outage{stop: stop}, report: GCReport{[]Leftover{}, []Leftover{}, []Finding{}}}
 	if options.Delete && s.writable == nil {
-		return c.report, fault.Precondition.Errorf("nothing can be deleted, since store.read.only is true")
+		return c.report, errkind.Precondition.Errorf("nothing can be deleted, since store.read.only is true")
 	}
 	err := c.run(ctx)
 	for _, leftovers := range [][]Leftover{c.report.Leftovers, c.report.Recent} {
@@ -94,7 +94,7 @@ func (s *Store) GC(ctx context.Context, options GCOptions) (GCReport, error) {
 
 // run only picks suspects from the listings. Each is looked at again in its turn.
 func (c *collector) run(ctx context.Context) error {
-	segments, probes := map[kafka.SegmentID]bool{}, map[string][]store.Object{}
+	segments, probes := map[ids.SegmentID]bool{}, map[string][]store.Object{}
 	listed := meter{report: c.Progress, total: -1}
 	err := walk(ctx, c.bucket, "", func(found segment.Objects) {
 		if !exists(found) || len(found.Scraps()) > 0 {
@@ -103,7 +103,7 @@ func (c *collector) run(ctx context.Context) error {
 		listed.add(found.ByName[segment.DataName].Size)
 	})
 	if err == nil {
-		err = c.list(ctx, store.ListRequest{Prefix: bucket.ProbePrefix}, func(listing store.Listing) {
+		err = c.list(ctx, store.ListRequest{Prefix: storeclient.ProbePrefix}, func(listing store.Listing) {
 			for _, object := range listing.Objects {
 				if probeKeyPattern.MatchString(object.Key) {
 					probes[object.Key] = []store.Object{object}
@@ -189,7 +189,7 @@ func (c *collector) settle(l Leftover, remove func() (bool, error)) (err error) 
 	return err
 }
 
-func (c *collector) collectSegment(ctx context.Context, id kafka.SegmentID) error {
+func (c *collector) collectSegment(ctx context.Context, id ids.SegmentID) error {
 	found, err := segment.List(ctx, c.bucket, id)
 	if err != nil {
 		return err

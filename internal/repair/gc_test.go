@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/testenv"
 	"github.com/tiercel/tiercel/store"
@@ -43,7 +43,7 @@ func (r *rig) gc(grace time.Duration, remove bool) GCReport {
 	return report
 }
 
-func (r *rig) uploads(id kafka.SegmentID) []store.Upload {
+func (r *rig) uploads(id ids.SegmentID) []store.Upload {
 	uploads, err := segment.Uploads(r.t.Context(), r.bucket, id)
 	require.NoError(r.t, err)
 	return uploads
@@ -65,7 +65,7 @@ func killedAfter(b store.Bucket, writes int) store.Bucket {
 }
 
 // halfCopy leaves a marker, and an upload with one part.
-func (r *rig) halfCopy() kafka.SegmentID {
+func (r *rig) halfCopy() ids.SegmentID {
 	src, id := sourceOf(events, twoParts())
 	require.Error(r.t, r.copy(r.t.Context(), killedAfter(r.writable, 3), src))
 	require.Len(r.t, r.uploads(id), 1)
@@ -82,7 +82,7 @@ func (r *rig) age(by time.Duration) {
 	}))
 }
 
-func objectsOf(id kafka.SegmentID) []string {
+func objectsOf(id ids.SegmentID) []string {
 	return []string{id.Dir() + "indexes", id.Dir() + "manifest.json", id.Dir() + "segment.log"}
 }
 
@@ -91,14 +91,14 @@ func TestGCAfterAKillAtEachWrite(t *testing.T) {
 		t.Run(driver, func(t *testing.T) {
 			s3 := testenv.MinIO(t)
 			r := minioRig(t, s3, "ours", "store.driver="+driver)
-			others := map[*rig]kafka.SegmentID{}
+			others := map[*rig]ids.SegmentID{}
 			for _, prefix := range []string{"ours2", "ours/nested", "our"} {
 				other := minioRig(t, s3, prefix)
 				other.putObject(oldProbe)
 				others[other] = other.halfCopy()
 			}
 			base := r.keys()
-			requireClean := func(id kafka.SegmentID, published bool) {
+			requireClean := func(id ids.SegmentID, published bool) {
 				t.Helper()
 				before := r.keys()
 				require.Empty(t, r.gc(time.Hour, true).Leftovers)
@@ -141,7 +141,7 @@ func TestGCFindsUploadsWithoutAMarkerAndAfterMinIORestarts(t *testing.T) {
 	marked := r.halfCopy()
 	server.Stop()
 	server.Start()
-	unmarked := kafka.SegmentID{Partition: events, ID: kafka.NewID()}
+	unmarked := ids.SegmentID{Partition: events, ID: ids.NewID()}
 	for _, key := range []string{unmarked.Dir() + "segment.log", unmarked.Dir() + "manifest.json", "backup.tar"} {
 		_, err := r.writable.CreateUpload(t.Context(), store.CreateUploadRequest{Key: key})
 		require.NoError(t, err)
@@ -187,7 +187,7 @@ func TestGCAfterTheSameCopyTwiceWithOneCancelled(t *testing.T) {
 // copy at each of its own.
 func TestGCWithoutGraceNeverRemovesACopyThatSucceeded(t *testing.T) {
 	t.Parallel()
-	requireHonest := func(r *rig, id kafka.SegmentID, copyErr error) {
+	requireHonest := func(r *rig, id ids.SegmentID, copyErr error) {
 		r.gc(0, true)
 		require.True(t, r.verify(true).Sound())
 		if copyErr == nil {
@@ -237,10 +237,10 @@ func TestAKilledSidecarsMarkerHoldsOffOnlyOthers(t *testing.T) {
 	for _, log := range [][]byte{batches(0, 0, 2), twoParts()} {
 		r := newRig(t)
 		src, id := sourceOf(events, log)
-		killed := segment.Uploader{Bucket: killedAfter(r.writable, 1), ID: kafka.NewID()}
+		killed := segment.Uploader{Bucket: killedAfter(r.writable, 1), ID: ids.NewID()}
 		_, err := killed.Collect(t.Context(), id)
 		require.Error(t, err)
-		r.uploader.ID, r.uploader.ChunkBytes = kafka.NewID(), 0
+		r.uploader.ID, r.uploader.ChunkBytes = ids.NewID(), 0
 		require.ErrorContains(t, r.copy(t.Context(), r.writable, src), "examined by gc")
 		r.uploader.ID = killed.ID
 		require.ErrorIs(t, r.copy(t.Context(), r.writable, src), segment.ErrAgain)
@@ -284,7 +284,7 @@ func TestGCGraceCountsFromTheLastObjectOrPart(t *testing.T) {
 func TestGCTouchesOnlyWhatItRecognises(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	id := kafka.SegmentID{Partition: events, ID: kafka.NewID()}
+	id := ids.SegmentID{Partition: events, ID: ids.NewID()}
 	damaged := r.put(batches(0, 0, 2))
 	flip(t, r.path(damaged.Dir()+"manifest.json"), 0)
 	require.NoError(t, os.Remove(r.path(damaged.Dir()+"indexes")))
@@ -305,7 +305,7 @@ func TestGCTouchesOnlyWhatItRecognises(t *testing.T) {
 func TestGCSaysWhatItCannotRemove(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	key := kafka.SegmentID{Partition: events, ID: kafka.NewID()}.Dir() + "segment.log"
+	key := ids.SegmentID{Partition: events, ID: ids.NewID()}.Dir() + "segment.log"
 	r.putObject(key)
 	readOnly := openStore(t, "store.url=file://"+r.dir, "store.read.only=true")
 	_, err := readOnly.GC(t.Context(), GCOptions{Delete: true})

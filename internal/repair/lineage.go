@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/cache"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -29,7 +29,7 @@ func (s span) within(other span) span {
 // run is the offsets that the log takes from one segment.
 type run struct {
 	span
-	id           kafka.SegmentID
+	id           ids.SegmentID
 	segmentBytes int64
 }
 
@@ -72,7 +72,7 @@ func (s *Store) withTier(use func(*remote.Tier) error) error {
 }
 
 // look reads a partition once, and leaves out the offsets from end on.
-func (s *Store) look(ctx context.Context, p kafka.Partition, end int64) (l lineage, err error) {
+func (s *Store) look(ctx context.Context, p ids.Partition, end int64) (l lineage, err error) {
 	err = s.withTier(func(tier *remote.Tier) error {
 		// Beside an unreadable manifest there is a view all the same.
 		if l.View, err = tier.View(ctx, p, false); err != nil && (len(l.History) == 0 || tier.Failure(l.Partition) == nil) {
@@ -105,7 +105,7 @@ func (s *Store) look(ctx context.Context, p kafka.Partition, end int64) (l linea
 
 // lineage looks again if it finds gaps, since a listing that copies or deletes
 // have crossed shows some that never were. lasting are those seen both times.
-func (s *Store) lineage(ctx context.Context, p kafka.Partition) (l lineage, lasting []span, err error) {
+func (s *Store) lineage(ctx context.Context, p ids.Partition) (l lineage, lasting []span, err error) {
 	first, err := s.look(ctx, p, math.MaxInt64)
 	if err != nil || len(first.gaps) == 0 || first.gapsAreNormal() {
 		return first, nil, err

@@ -9,21 +9,21 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
-	"github.com/tiercel/tiercel/internal/source"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/localog"
 )
 
 // RestoreOptions are the arguments of Restore.
 type RestoreOptions struct {
 	// Partition needs its topic id only if several topics have had its name.
-	Partition kafka.Partition
+	Partition ids.Partition
 	// To is the directory that gets the partition's directory.
 	To string
 	// AsTopicID, unless it is zero, goes into partition.metadata. If it is another
 	// topic's, every batch gets the leader epoch 0.
-	AsTopicID kafka.ID
+	AsTopicID ids.ID
 	// FromOffset and ToOffset are the first and the last offset wanted.
 	FromOffset, ToOffset *int64
 	Progress             Progress
@@ -31,8 +31,8 @@ type RestoreOptions struct {
 
 // Restored describes a restored partition.
 type Restored struct {
-	Dir     string   `json:"dir"`
-	TopicID kafka.ID `json:"topic_id"`
+	Dir     string `json:"dir"`
+	TopicID ids.ID `json:"topic_id"`
 	// LogEndOffset follows the last offset.
 	LogStartOffset int64 `json:"log_start_offset"`
 	LogEndOffset   int64 `json:"log_end_offset"`
@@ -83,7 +83,7 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 	}
 	result.Dir, result.TopicID = work.target, cmp.Or(options.AsTopicID, l.Partition.TopicID)
 	if result.TopicID != l.Partition.TopicID {
-		l.History = kafka.History{{}}
+		l.History = ids.History{{}}
 		for _, f := range files {
 			if err == nil && f.maxEpoch > 0 {
 				err = resetEpochs(ctx, work.path(f.names[0]))
@@ -99,7 +99,7 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 	}
 	// Where the last offsets have no records, only a file's name can say where the log ends.
 	if len(files) == 0 || files[len(files)-1].next < result.LogEndOffset {
-		small[source.FileName(result.LogEndOffset, "log")] = nil
+		small[partitiondir.FileName(result.LogEndOffset, "log")] = nil
 	}
 	var names []string
 	for _, f := range files {
@@ -123,9 +123,9 @@ func (o RestoreOptions) choose(l lineage) (span, error) {
 	case l.unreadable != nil && !l.Hosted && (o.FromOffset == nil || o.ToOffset == nil):
 		return wanted, fmt.Errorf("%w; %s, though after a leader change that manifest alone may show some of those records to be from a lost epoch", l.unreadable, way)
 	case !whole && l.Start == l.End:
-		return wanted, fault.OutOfRange.Errorf("the store has no offsets of %s", l.Partition)
+		return wanted, errkind.OutOfRange.Errorf("the store has no offsets of %s", l.Partition)
 	case !whole && (wanted.empty() || wanted.from < l.Start || wanted.until > l.End):
-		return wanted, fault.OutOfRange.Errorf("--from-offset and --to-offset must lie, in that order, within %d to %d, which the store has of %s", l.Start, l.End-1, l.Partition)
+		return wanted, errkind.OutOfRange.Errorf("--from-offset and --to-offset must lie, in that order, within %d to %d, which the store has of %s", l.Start, l.End-1, l.Partition)
 	}
 	for _, gap := range l.gaps {
 		if !l.gapsAreNormal() && !gap.within(wanted).empty() {
@@ -150,8 +150,8 @@ func (s *Store) restoreRuns(ctx context.Context, work *workspace, all []run, wan
 	for i := 0; i < len(runs) && running.Err() == nil; i++ {
 		group.Go(func() (err error) {
 			files[i], err = s.restoreRun(running, work, runs[i], i == 0, done)
-			if (fault.DataLoss.Has(err) || fault.NotFound.Has(err)) && s.gone(ctx, runs[i].id) {
-				return fault.Unavailable.Errorf("segment %s was deleted during the restore: run it again to go on without", runs[i].id)
+			if (errkind.DataLoss.Has(err) || errkind.NotFound.Has(err)) && s.gone(ctx, runs[i].id) {
+				return errkind.Unavailable.Errorf("segment %s was deleted during the restore: run it again to go on without", runs[i].id)
 			}
 			return err
 		})
@@ -186,17 +186,17 @@ func summarize(files []*logFile, wanted span) (Restored, error) {
 	return r, nil
 }
 
-func disagreement(id kafka.SegmentID, offset int64) error {
-	return fault.DataLoss.Errorf("segment %s has offset %d inside a batch, where its neighbour has the end of one: they are not copies of one log", id, offset)
+func disagreement(id ids.SegmentID, offset int64) error {
+	return errkind.DataLoss.Errorf("segment %s has offset %d inside a batch, where its neighbour has the end of one: they are not copies of one log", id, offset)
 }
 
 // epochsOf returns the epochs that have some of the offsets, or if there are
 // none, the epoch in force.
-func epochsOf(history kafka.History, offsets span) (epochs kafka.History) {
+func epochsOf(history ids.History, offsets span) (epochs ids.History) {
 	offsets.until = max(offsets.until, offsets.from+1)
 	for i, e := range history {
 		if has := (span{e.Offset, history.End(i)}).within(offsets); !has.empty() {
-			epochs = append(epochs, kafka.EpochStart{Epoch: e.Epoch, Offset: has.from})
+			epochs = append(epochs, ids.EpochStart{Epoch: e.Epoch, Offset: has.from})
 		}
 	}
 	return epochs

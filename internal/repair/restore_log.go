@@ -10,10 +10,10 @@ import (
 	"io"
 	"os"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/source"
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
@@ -24,7 +24,7 @@ var (
 
 // logFile is a restored segment: the whole batches of one run.
 type logFile struct {
-	id kafka.SegmentID
+	id ids.SegmentID
 	// base is the offset in its name, and next follows its last batch.
 	base, next int64
 	// start and end are its place in the stored log.
@@ -111,7 +111,7 @@ func findBatch(ctx context.Context, stored *segment.Reader, offset int64) (posit
 func scan(scanner *batch.Scanner, stored *segment.Reader, start int64, data []byte) error {
 	_, err := scanner.Write(data)
 	if damage, ok := errors.AsType[*batch.CorruptError](err); ok {
-		return fault.DataLoss.Errorf("%s%s is damaged: the batch at position %d: %s", stored.SegmentID().Dir(), segment.DataName, start+damage.Position, damage.Reason)
+		return errkind.DataLoss.Errorf("%s%s is damaged: the batch at position %d: %s", stored.SegmentID().Dir(), segment.DataName, start+damage.Position, damage.Reason)
 	}
 	return err
 }
@@ -160,7 +160,7 @@ func (f *logFile) onBatch(_ int64, h batch.Header) error {
 // write notes the checksum of each chunk beside the log, which is how a later run
 // tells what it can keep. Neither file needs a sync for that.
 func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Reader, done *meter) (err error) {
-	f.names = []string{source.FileName(f.base, "log")}
+	f.names = []string{partitiondir.FileName(f.base, "log")}
 	log, err := os.OpenFile(work.path(f.names[0]), os.O_RDWR|os.O_CREATE|os.O_APPEND, fileMode)
 	if err != nil {
 		return err
@@ -194,7 +194,7 @@ func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Re
 		return err
 	}
 	if err := scanner.Close(); err != nil {
-		return fault.DataLoss.Errorf("%s%s is damaged: %w", f.id.Dir(), segment.DataName, err)
+		return errkind.DataLoss.Errorf("%s%s is damaged: %w", f.id.Dir(), segment.DataName, err)
 	}
 	return log.Sync()
 }

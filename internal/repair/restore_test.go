@@ -21,9 +21,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/segment"
-	"github.com/tiercel/tiercel/internal/source"
 	"github.com/tiercel/tiercel/internal/testenv"
 	"github.com/tiercel/tiercel/localog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -69,7 +69,7 @@ func (r *rig) restore(o RestoreOptions, want []byte) (Restored, map[string]strin
 	defer log.Close()
 	offsets := log.Offsets()
 	require.Equal(t, []int64{restored.LogStartOffset, restored.LogEndOffset}, []int64{offsets.Start, offsets.End})
-	require.Equal(t, restored.TopicID, kafka.ID(log.TopicID()))
+	require.Equal(t, restored.TopicID, ids.ID(log.TopicID()))
 	var got bytes.Buffer
 	for offset := offsets.Start; offset < offsets.End && got.Len() < len(want); {
 		part, err := log.Read(offset, localog.ReadOptions{MaxBytes: 1 << 20})
@@ -125,7 +125,7 @@ func TestRestoreGivesBackTheFilesOfALog(t *testing.T) {
 				_, err = log.Roll()
 				require.NoError(t, err)
 				all = append(all, part...)
-				files, err := source.Open(source.Anywhere, log.Segments()[epoch].LogPath, nil, nil)
+				files, err := partitiondir.Open(partitiondir.Anywhere, log.Segments()[epoch].LogPath, nil, nil)
 				require.NoError(t, err)
 				require.NoError(t, r.copy(t.Context(), r.writable, files.Source()))
 				files.Close()
@@ -152,7 +152,7 @@ func TestRestoreTakesEachOffsetOnceFromTheSurvivingEpochs(t *testing.T) {
 	_, files := r.restore(RestoreOptions{AsTopicID: events.TopicID}, all)
 	require.Equal(t, "0\n3\n0 0\n2 40\n5 100\n", files["leader-epoch-checkpoint"])
 
-	anew, inEpochZero := kafka.NewID(), bytes.Clone(all)
+	anew, inEpochZero := ids.NewID(), bytes.Clone(all)
 	for b := range slices.Chunk(inEpochZero, len(all)/60) {
 		clear(b[12:16])
 	}
@@ -178,7 +178,7 @@ func TestRestoreOfAHostedLog(t *testing.T) {
 	r.putHosted(batches(0, 20, 40))
 	r.putHosted(batches(0, 40, 80)) // late, from a former owner
 	r.putHosted(batches(1, 40, 60))
-	adoption := kafka.EpochStart{Epoch: 1, Offset: 40}
+	adoption := ids.EpochStart{Epoch: 1, Offset: 40}
 	r.putState(1, 27, 39, adoption)
 	restored, _ := r.restore(RestoreOptions{}, slices.Concat(batches(0, 26, 40), batches(1, 40, 60)))
 	require.Equal(t, []int64{26, 27}, []int64{restored.LogStartOffset, restored.WantedStartOffset})
@@ -241,7 +241,7 @@ func TestRestoreKeepsOnlyIndexesThatAreRight(t *testing.T) {
 			r.put(log, c.indexes...)
 			_, files := r.restore(RestoreOptions{FromOffset: &c.from, ToOffset: &c.to}, log[c.from*size:(c.to+1)*size])
 			require.Equal(t, c.want, strings.Join(segmentFiles(files), " "))
-			require.Equal(t, string(c.aborts), files[source.FileName(c.from, "txnindex")])
+			require.Equal(t, string(c.aborts), files[partitiondir.FileName(c.from, "txnindex")])
 		})
 	}
 }
@@ -271,8 +271,8 @@ func TestRestoreRefusesWhatItCannotDoRight(t *testing.T) {
 		require.ErrorContains(t, err, cause)
 		require.NoDirExists(t, filepath.Join(o.To, "events-0"))
 	}
-	requireRefused(RestoreOptions{Partition: kafka.Partition{Topic: "other"}}, "does not exist")
-	requireRefused(RestoreOptions{Partition: kafka.Partition{Topic: "../events"}}, "characters")
+	requireRefused(RestoreOptions{Partition: ids.Partition{Topic: "other"}}, "does not exist")
+	requireRefused(RestoreOptions{Partition: ids.Partition{Topic: "../events"}}, "characters")
 	for _, ends := range [][2]int64{{9, 20}, {10, 40}, {20, 19}, {10, 1<<63 - 1}} {
 		requireRefused(RestoreOptions{FromOffset: &ends[0], ToOffset: &ends[1]}, "within 10 to 39")
 	}
@@ -288,7 +288,7 @@ func TestRestoreRefusesWhatItCannotDoRight(t *testing.T) {
 	requireRefused(RestoreOptions{}, "manifest.json is damaged")
 	r.restore(RestoreOptions{FromOffset: new(int64(10)), ToOffset: new(int64(19))}, batches(0, 10, 20))
 
-	namesake := kafka.Partition{Topic: "events", TopicID: kafka.NewID()}
+	namesake := ids.Partition{Topic: "events", TopicID: ids.NewID()}
 	src, _ := sourceOf(namesake, batches(3, 0, 2))
 	require.NoError(t, r.copy(t.Context(), r.writable, src))
 	requireRefused(RestoreOptions{}, namesake.TopicID.String())
@@ -368,7 +368,7 @@ func TestRestoreResumesAfterKillAndChecksWhatItKeeps(t *testing.T) {
 	child.Stdout = os.Stderr
 	require.NoError(t, child.Start())
 	work := workspaceOf(to)
-	partial := work.path(source.FileName(0, "log"))
+	partial := work.path(partitiondir.FileName(0, "log"))
 	assert.Eventually(t, func() bool {
 		info, err := os.Stat(partial)
 		return err == nil && info.Size() > 1500

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/remote"
@@ -27,7 +27,7 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-var events = kafka.Partition{Topic: "events", TopicID: kafka.HashID([]byte("events"))}
+var events = ids.Partition{Topic: "events", TopicID: ids.HashID([]byte("events"))}
 
 // rig is a store, and a writer of segments whose chunks and pages are tiny.
 type rig struct {
@@ -99,8 +99,8 @@ func index(kind pb.IndexType, content []byte) segment.Index {
 	return segment.Index{Type: kind, Data: segment.InMemory(content)}
 }
 
-func sourceOf(p kafka.Partition, log []byte, indexes ...segment.Index) (*segment.Source, kafka.SegmentID) {
-	id := kafka.SegmentID{Partition: p, ID: kafka.NewID()}
+func sourceOf(p ids.Partition, log []byte, indexes ...segment.Index) (*segment.Source, ids.SegmentID) {
+	id := ids.SegmentID{Partition: p, ID: ids.NewID()}
 	return &segment.Source{Name: "the test's log", File: segment.InMemory(log), Indexes: indexes, Metadata: &pb.RemoteLogSegmentMetadata{
 		RemoteLogSegmentId: id.Proto(), SegmentSizeInBytes: int64(len(log)), StartOffset: int64(binary.BigEndian.Uint64(log)),
 	}}, id
@@ -123,24 +123,24 @@ func (r *rig) copy(ctx context.Context, b store.Bucket, src *segment.Source) err
 	return err
 }
 
-func (r *rig) put(log []byte, indexes ...segment.Index) kafka.SegmentID {
+func (r *rig) put(log []byte, indexes ...segment.Index) ids.SegmentID {
 	src, id := sourceOf(events, log, indexes...)
 	require.NoError(r.t, r.copy(r.t.Context(), r.writable, src))
 	return id
 }
 
-func (r *rig) putHosted(log []byte) kafka.SegmentID {
+func (r *rig) putHosted(log []byte) ids.SegmentID {
 	src, id := sourceOf(events, log)
 	src.Hosted = true
 	require.NoError(r.t, r.copy(r.t.Context(), r.writable, src))
 	return id
 }
 
-func (r *rig) putState(number, start, highest int64, epochs ...kafka.EpochStart) string {
+func (r *rig) putState(number, start, highest int64, epochs ...ids.EpochStart) string {
 	key := fmt.Sprintf("events/hosted/0/%020d.json", number)
 	require.NoError(r.t, remote.StateFormat.Put(r.t.Context(), r.writable, key, remote.LogState{
-		Number: number, WriteID: kafka.NewID(), TopicID: events.TopicID, StartOffset: start, HighestTieredOffset: highest,
-		Epochs: append(kafka.History{{}}, epochs...),
+		Number: number, WriteID: ids.NewID(), TopicID: events.TopicID, StartOffset: start, HighestTieredOffset: highest,
+		Epochs: append(ids.History{{}}, epochs...),
 	}))
 	return key
 }
@@ -149,7 +149,7 @@ func (r *rig) putObject(key string) {
 	require.NoError(r.t, r.writable.Put(r.t.Context(), store.PutRequest{Key: key, Body: segment.InMemory([]byte("x")), CRC32C: crc32.Checksum([]byte("x"), castagnoli)}))
 }
 
-func (r *rig) delete(id kafka.SegmentID) {
+func (r *rig) delete(id ids.SegmentID) {
 	require.NoError(r.t, segment.Delete(r.t.Context(), r.writable, id))
 }
 

@@ -17,12 +17,12 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/tiercel/tiercel/internal/bucket"
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/store"
 )
 
@@ -49,15 +49,15 @@ func Open(ctx context.Context, c config.Config) (*Store, error) {
 	}
 	s := &Store{keys: sync.OnceValues(func() (*keyring.Keyring, error) { return keyring.Open(c.Store.Keyring) })}
 	s.quota.Set(c.FetchBytesPerSecond)
-	options := bucket.OptionsOf(c.Store)
+	options := storeclient.OptionsOf(c.Store)
 	reading := options
 	reading.ReadOnly = true
 	var err error
-	if s.bucket, err = bucket.Open(ctx, reading); err == nil {
-		_, err = bucket.Check(ctx, s.bucket, reading)
+	if s.bucket, err = storeclient.Open(ctx, reading); err == nil {
+		_, err = storeclient.Check(ctx, s.bucket, reading)
 	}
 	if err == nil && !options.ReadOnly {
-		s.writable, err = bucket.Open(ctx, options)
+		s.writable, err = storeclient.Open(ctx, options)
 	}
 	if err != nil {
 		s.Close()
@@ -89,7 +89,7 @@ func (s *Store) reader(m *segment.Manifest) (_ *segment.Reader, err error) {
 func exists(found segment.Objects) bool { return found.Published() && !found.Deleting() }
 
 // gone reports whether a segment is known not to exist any more.
-func (s *Store) gone(ctx context.Context, id kafka.SegmentID) bool {
+func (s *Store) gone(ctx context.Context, id ids.SegmentID) bool {
 	found, err := segment.List(ctx, s.bucket, id)
 	return err == nil && !exists(found)
 }

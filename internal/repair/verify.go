@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/store"
 )
@@ -56,9 +56,9 @@ type verifier struct {
 	mu         sync.Mutex
 	outage     outage
 	report     VerifyReport
-	partitions map[kafka.Partition]bool
+	partitions map[ids.Partition]bool
 	// stateKeys has the listed states of each hosted log's name.
-	stateKeys map[kafka.Partition][]string
+	stateKeys map[ids.Partition][]string
 }
 
 // Verify checks segments, hosted logs' states and the continuity of offsets.
@@ -70,7 +70,7 @@ func (s *Store) Verify(ctx context.Context, options VerifyOptions) (VerifyReport
 	v := &verifier{
 		Store: s, VerifyOptions: options, meter: meter{report: options.Progress, total: -1}, outage: outage{stop: stop},
 		report:     VerifyReport{Damaged: []Finding{}, Unchecked: []Finding{}},
-		partitions: map[kafka.Partition]bool{}, stateKeys: map[kafka.Partition][]string{},
+		partitions: map[ids.Partition]bool{}, stateKeys: map[ids.Partition][]string{},
 	}
 	err := v.run(ctx)
 	for _, findings := range [][]Finding{v.report.Damaged, v.report.Unchecked} {
@@ -92,9 +92,9 @@ func (v *verifier) run(ctx context.Context) error {
 	}
 	if v.Topic != "" && len(v.partitions)+len(v.stateKeys) == 0 {
 		if v.Partition != nil {
-			return fault.NotFound.Errorf("the store has nothing of partition %s", kafka.Partition{Topic: v.Topic, Number: *v.Partition})
+			return errkind.NotFound.Errorf("the store has nothing of partition %s", ids.Partition{Topic: v.Topic, Number: *v.Partition})
 		}
-		return fault.NotFound.Errorf("the store has nothing of topic %s", v.Topic)
+		return errkind.NotFound.Errorf("the store has nothing of topic %s", v.Topic)
 	}
 	v.checkLogs(ctx)
 	return nil
@@ -104,7 +104,7 @@ func (v *verifier) prefixes(ctx context.Context) (prefixes []string, err error) 
 	if v.Topic == "" {
 		return []string{""}, nil
 	}
-	if err := kafka.CheckTopic(v.Topic); err != nil || v.Partition == nil {
+	if err := ids.CheckTopic(v.Topic); err != nil || v.Partition == nil {
 		return []string{v.Topic + "/"}, err
 	}
 	err = v.list(ctx, store.ListRequest{Prefix: v.Topic + "/", Shallow: true}, func(listing store.Listing) {
@@ -152,7 +152,7 @@ func (v *verifier) note(ctx context.Context, problems ...problem) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, p := range problems {
-		if fault.DataLoss.Has(p.err) {
+		if errkind.DataLoss.Has(p.err) {
 			v.report.Damaged = append(v.report.Damaged, Finding{p.key, p.err.Error()})
 		} else if ctx.Err() == nil {
 			v.report.Unchecked = append(v.report.Unchecked, Finding{p.key, p.err.Error()})
@@ -184,7 +184,7 @@ func (v *verifier) checkSegment(ctx context.Context, found segment.Objects) {
 	v.report.Bytes += size
 }
 
-func suspect(p problem) bool { return fault.DataLoss.Has(p.err) || fault.NotFound.Has(p.err) }
+func suspect(p problem) bool { return errkind.DataLoss.Has(p.err) || errkind.NotFound.Has(p.err) }
 
 func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress *meter) (size int64, problems []problem) {
 	dir, unread := found.ID.Dir(), found.ByName[segment.DataName].Size
@@ -195,9 +195,9 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 	}
 	for name, want := range map[string]int64{segment.DataName: m.DataBytes, segment.IndexesName: m.IndexesBytes} {
 		if object, ok := found.ByName[name]; !ok {
-			problems = append(problems, problem{dir + name, fault.DataLoss.Errorf("%s%s is missing", dir, name)})
+			problems = append(problems, problem{dir + name, errkind.DataLoss.Errorf("%s%s is missing", dir, name)})
 		} else if object.Size != want {
-			problems = append(problems, problem{dir + name, fault.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want)})
+			problems = append(problems, problem{dir + name, errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want)})
 		}
 	}
 	if !v.Deep || len(problems) > 0 {

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/store"
 )
@@ -21,15 +21,15 @@ var stateKeyPattern = regexp.MustCompile(`^([^/]+)/hosted/(0|[1-9][0-9]*)/[0-9]{
 // stateSpotter picks hosted logs' states out of the listings that pass through it.
 type stateSpotter struct {
 	store.Bucket
-	keys map[kafka.Partition][]string
+	keys map[ids.Partition][]string
 }
 
 func (s stateSpotter) List(ctx context.Context, request store.ListRequest) (store.Listing, error) {
 	listing, err := s.Bucket.List(ctx, request)
 	for _, object := range listing.Objects {
-		if match := stateKeyPattern.FindStringSubmatch(object.Key); match != nil && kafka.CheckTopic(match[1]) == nil {
+		if match := stateKeyPattern.FindStringSubmatch(object.Key); match != nil && ids.CheckTopic(match[1]) == nil {
 			if number, err := strconv.ParseInt(match[2], 10, 32); err == nil {
-				name := kafka.Partition{Topic: match[1], Number: int32(number)}
+				name := ids.Partition{Topic: match[1], Number: int32(number)}
 				s.keys[name] = append(s.keys[name], object.Key)
 			}
 		}
@@ -56,7 +56,7 @@ func (v *verifier) checkLogs(ctx context.Context) {
 
 // checkStates also adds the log that they describe to the partitions, since it
 // may have lost all its segments.
-func (v *verifier) checkStates(ctx context.Context, name kafka.Partition, keys []string) {
+func (v *verifier) checkStates(ctx context.Context, name ids.Partition, keys []string) {
 	slices.Sort(keys)
 	for _, key := range keys {
 		state, err := remote.GetState(ctx, v.bucket, name, key)
@@ -64,25 +64,25 @@ func (v *verifier) checkStates(ctx context.Context, name kafka.Partition, keys [
 			v.note(ctx, problem{key, err})
 		} else if err == nil && key == keys[len(keys)-1] && state.Live() {
 			v.mu.Lock()
-			v.partitions[kafka.Partition{Topic: name.Topic, TopicID: state.TopicID, Number: name.Number}] = true
+			v.partitions[ids.Partition{Topic: name.Topic, TopicID: state.TopicID, Number: name.Number}] = true
 			v.mu.Unlock()
 		}
 	}
 }
 
-func (v *verifier) checkOffsets(ctx context.Context, p kafka.Partition) {
+func (v *verifier) checkOffsets(ctx context.Context, p ids.Partition) {
 	l, gaps, err := v.lineage(ctx, p)
-	if err == nil && len(gaps) > 0 && l.unreadable != nil && !fault.DataLoss.Has(l.unreadable) {
+	if err == nil && len(gaps) > 0 && l.unreadable != nil && !errkind.DataLoss.Has(l.unreadable) {
 		err = l.unreadable
 	}
 	if err == nil && l.Hosted && len(v.stateKeys[p.Name()]) == 0 {
 		err = v.checkHasState(ctx, p)
 	}
-	if fault.NotFound.Has(err) {
+	if errkind.NotFound.Has(err) {
 		return
 	} else if err != nil {
 		// A damaged object that is the cause has a finding of its own.
-		v.note(ctx, problem{p.Prefix(), fault.Precondition.Errorf("the offsets of %s cannot be followed: %w", p, err)})
+		v.note(ctx, problem{p.Prefix(), errkind.Precondition.Errorf("the offsets of %s cannot be followed: %w", p, err)})
 		return
 	}
 	for _, gap := range gaps {
@@ -90,18 +90,18 @@ func (v *verifier) checkOffsets(ctx context.Context, p kafka.Partition) {
 	}
 }
 
-func (v *verifier) checkHasState(ctx context.Context, p kafka.Partition) error {
+func (v *verifier) checkHasState(ctx context.Context, p ids.Partition) error {
 	return v.withTier(func(tier *remote.Tier) error {
 		state, err := tier.ReadState(ctx, p.Name())
 		if err == nil && state == nil {
 			prefix := fmt.Sprintf("%s/hosted/%d/", p.Topic, p.Number)
-			v.note(ctx, problem{prefix, fault.DataLoss.Errorf("%s has no state, though %s has segments of a hosted log", prefix, p.Prefix())})
+			v.note(ctx, problem{prefix, errkind.DataLoss.Errorf("%s has no state, though %s has segments of a hosted log", prefix, p.Prefix())})
 		}
 		return err
 	})
 }
 
 func (l lineage) missing(gap span) error {
-	return fault.DataLoss.Errorf("no segment under %s holds offsets %d to %d of %s, which runs from %d to %d",
+	return errkind.DataLoss.Errorf("no segment under %s holds offsets %d to %d of %s, which runs from %d to %d",
 		l.Partition.Prefix(), gap.from, gap.until-1, l.Partition, l.Start, l.End-1)
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/config"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 	"github.com/tiercel/tiercel/store"
@@ -204,8 +204,8 @@ func TestListingsOutOfOrderShowNeitherDamageNorLeftovers(t *testing.T) {
 func TestVerifyKeepsToItsFilter(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	for _, p := range []kafka.Partition{{Topic: "a", Number: 1}, {Topic: "a", Number: 10}, {Topic: "ab", Number: 1}} {
-		p.TopicID = kafka.NewID()
+	for _, p := range []ids.Partition{{Topic: "a", Number: 1}, {Topic: "a", Number: 10}, {Topic: "ab", Number: 1}} {
+		p.TopicID = ids.NewID()
 		src, _ := sourceOf(p, batches(0, 0, 2))
 		require.NoError(t, r.copy(t.Context(), r.writable, src))
 	}

@@ -12,8 +12,8 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/tiercel/tiercel/internal/durable"
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 )
 
 const (
@@ -34,23 +34,23 @@ type workspace struct {
 }
 
 // newWorkspace fails if the partition's directory is there already.
-func newWorkspace(to string, p kafka.Partition) (*workspace, error) {
-	if err := kafka.CheckTopic(p.Topic); err != nil {
+func newWorkspace(to string, p ids.Partition) (*workspace, error) {
+	if err := ids.CheckTopic(p.Topic); err != nil {
 		return nil, err
 	}
 	if len(p.String()) > maxNameBytes {
-		return nil, fault.Invalid.Errorf("the directory name %s passes %d bytes", p, maxNameBytes)
+		return nil, errkind.Invalid.Errorf("the directory name %s passes %d bytes", p, maxNameBytes)
 	}
 	if to == "" {
-		return nil, fault.Invalid.Errorf("--to is empty: name a directory")
+		return nil, errkind.Invalid.Errorf("--to is empty: name a directory")
 	}
-	id := kafka.HashID([]byte("tiercel restore " + p.String()))
+	id := ids.HashID([]byte("tiercel restore " + p.String()))
 	w := &workspace{
 		target: filepath.Join(to, p.String()),
 		dir:    filepath.Join(to, fmt.Sprintf("%.200s-%d.%x-stray", p.Topic, p.Number, id[:])),
 	}
 	err := w.checkTarget()
-	if _, staged := os.Lstat(w.path("")); fault.Exists.Has(err) && errors.Is(staged, fs.ErrNotExist) {
+	if _, staged := os.Lstat(w.path("")); errkind.Exists.Has(err) && errors.Is(staged, fs.ErrNotExist) {
 		_ = os.RemoveAll(w.dir) // A run was killed between its last two steps.
 	}
 	return w, err
@@ -59,7 +59,7 @@ func newWorkspace(to string, p kafka.Partition) (*workspace, error) {
 func (w *workspace) checkTarget() error {
 	_, err := os.Lstat(w.target)
 	if err == nil {
-		return fault.Exists.Errorf("%q already exists, and is never overwritten: move it away, or restore to another directory", w.target)
+		return errkind.Exists.Errorf("%q already exists, and is never overwritten: move it away, or restore to another directory", w.target)
 	} else if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
@@ -73,7 +73,7 @@ func (w *workspace) open() error {
 	for _, dir := range []string{w.dir, w.path(""), filepath.Join(w.dir, sumsDir)} {
 		if err := os.Mkdir(dir, dirMode); errors.Is(err, fs.ErrExist) {
 			if info, err := os.Lstat(dir); err != nil || !info.IsDir() {
-				return fault.Exists.Errorf("%q is in the way, and is not an unfinished restore", dir)
+				return errkind.Exists.Errorf("%q is in the way, and is not an unfinished restore", dir)
 			}
 		} else if err != nil {
 			return err
@@ -83,7 +83,7 @@ func (w *workspace) open() error {
 	if locked, err := w.lock.TryLock(); err != nil || locked {
 		return err
 	}
-	return fault.Precondition.Errorf("another restore is writing %q", w.target)
+	return errkind.Precondition.Errorf("another restore is writing %q", w.target)
 }
 
 func mkdirDurably(dir string) error {
@@ -104,7 +104,7 @@ func (w *workspace) close() { _ = w.lock.Close() }
 func (w *workspace) path(name string) string { return filepath.Join(w.dir, stagedDir, name) }
 
 // sumsPath differs for other bytes, so a run with other arguments keeps only what it shares.
-func (w *workspace) sumsPath(copyID kafka.ID, start int64) string {
+func (w *workspace) sumsPath(copyID ids.ID, start int64) string {
 	return filepath.Join(w.dir, sumsDir, fmt.Sprintf("%x-%d", copyID[:], start))
 }
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 )
 
@@ -55,13 +55,13 @@ var (
 
 // codec turns one copy's chunks into blocks and back.
 type codec struct {
-	id       kafka.SegmentID
+	id       ids.SegmentID
 	compress bool
 	key      []byte
 	cipher   cipher.AEAD
 }
 
-func newCodec(id kafka.SegmentID, layout Layout, keys *keyring.Keyring) (c codec, err error) {
+func newCodec(id ids.SegmentID, layout Layout, keys *keyring.Keyring) (c codec, err error) {
 	c = codec{id: id, compress: layout.Compression == CompressionZstd}
 	if layout.Encryption == nil {
 		return c, nil

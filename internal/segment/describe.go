@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -44,18 +44,18 @@ type Source struct {
 }
 
 // Check refuses what is plainly wrong before anything is read or written.
-func (s *Source) Check() (kafka.SegmentID, error) {
+func (s *Source) Check() (ids.SegmentID, error) {
 	m := s.Metadata
-	id, err := kafka.ParseSegmentID(m.GetRemoteLogSegmentId())
+	id, err := ids.ParseSegmentID(m.GetRemoteLogSegmentId())
 	switch {
 	case err != nil:
 		return id, err
 	case m.SegmentSizeInBytes < 1 || m.SegmentSizeInBytes > MaxBytes:
-		return id, fault.Invalid.Errorf("segment_size_in_bytes %d: want 1 to %d", m.SegmentSizeInBytes, MaxBytes)
+		return id, errkind.Invalid.Errorf("segment_size_in_bytes %d: want 1 to %d", m.SegmentSizeInBytes, MaxBytes)
 	case len(m.CustomMetadata) > maxCustomMetadataBytes:
-		return id, fault.Invalid.Errorf("custom_metadata has %d bytes, and the limit is %d", len(m.CustomMetadata), maxCustomMetadataBytes)
+		return id, errkind.Invalid.Errorf("custom_metadata has %d bytes, and the limit is %d", len(m.CustomMetadata), maxCustomMetadataBytes)
 	case m.StartOffset < 0 || m.EndOffset < 0 || m.EndOffset != 0 && m.EndOffset < m.StartOffset:
-		return id, fault.Invalid.Errorf("start_offset %d and end_offset %d: want 0 or more, in that order", m.StartOffset, m.EndOffset)
+		return id, errkind.Invalid.Errorf("start_offset %d and end_offset %d: want 0 or more, in that order", m.StartOffset, m.EndOffset)
 	}
 	var total int64
 	for i, index := range s.Indexes {
@@ -63,10 +63,10 @@ func (s *Source) Check() (kafka.SegmentID, error) {
 			return id, err
 		}
 		if findIndex(s.Indexes[:i], index.Type) != nil {
-			return id, fault.Invalid.Errorf("indexes: %v is given twice", index.Type)
+			return id, errkind.Invalid.Errorf("indexes: %v is given twice", index.Type)
 		}
 		if total += index.Data.Size(); total > MaxIndexesBytes {
-			return id, fault.Invalid.Errorf("indexes: the limit is %d bytes in all", MaxIndexesBytes)
+			return id, errkind.Invalid.Errorf("indexes: the limit is %d bytes in all", MaxIndexesBytes)
 		}
 	}
 	return id, nil
@@ -81,7 +81,7 @@ func findIndex(indexes []Index, kinds ...pb.IndexType) *io.SectionReader {
 
 // describe joins what the caller said with what the log showed, and returns a
 // manifest that lacks only the stored places, with the indexes to store.
-func describe(id kafka.SegmentID, src *Source, seen *scan) (*Manifest, []Index, error) {
+func describe(id ids.SegmentID, src *Source, seen *scan) (*Manifest, []Index, error) {
 	given := src.Metadata
 	m := &Manifest{
 		Topic: id.Topic, TopicID: id.TopicID, Partition: id.Number, ID: id.ID, Owner: OwnerCaller,
@@ -93,7 +93,7 @@ func describe(id kafka.SegmentID, src *Source, seen *scan) (*Manifest, []Index, 
 		m.Owner = OwnerHosted
 	}
 	if m.MaxTimestampMs < seen.maxTimestamp {
-		return nil, nil, fault.Invalid.Errorf("max_timestamp_ms is %d, but %s has a record dated %d", m.MaxTimestampMs, src.Name, seen.maxTimestamp)
+		return nil, nil, errkind.Invalid.Errorf("max_timestamp_ms is %d, but %s has a record dated %d", m.MaxTimestampMs, src.Name, seen.maxTimestamp)
 	}
 	if err := m.describeOffsets(src, seen); err != nil {
 		return nil, nil, err
@@ -124,24 +124,24 @@ func (m *Manifest) describeOffsets(src *Source, seen *scan) error {
 		m.StartOffset = seen.firstOffset
 	}
 	if m.StartOffset > seen.firstOffset || m.StartOffset < seen.firstOffset && !proven {
-		return fault.Invalid.Errorf("start_offset is %d, but %s begins at offset %d", m.StartOffset, src.Name, seen.firstOffset)
+		return errkind.Invalid.Errorf("start_offset is %d, but %s begins at offset %d", m.StartOffset, src.Name, seen.firstOffset)
 	}
 	m.Compacted = seen.compacted || m.StartOffset < seen.firstOffset && !seen.legacy
 	snapshot := findIndex(src.Indexes, pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT) != nil
 	if m.EndOffset < seen.lastOffset || m.EndOffset > seen.lastOffset && !m.Compacted && !snapshot && !src.Hosted {
-		return fault.Invalid.Errorf("end_offset is %d, but %s ends at offset %d", m.EndOffset, src.Name, seen.lastOffset)
+		return errkind.Invalid.Errorf("end_offset is %d, but %s ends at offset %d", m.EndOffset, src.Name, seen.lastOffset)
 	}
-	if m.LeaderEpochs = kafka.HistoryOf(given.SegmentLeaderEpochs); len(m.LeaderEpochs) == 0 {
+	if m.LeaderEpochs = ids.HistoryOf(given.SegmentLeaderEpochs); len(m.LeaderEpochs) == 0 {
 		m.LeaderEpochs = seen.epochs
 		m.LeaderEpochs[0].Offset = m.StartOffset
 	}
 	if err := checkRange(m.StartOffset, m.EndOffset, m.LeaderEpochs); err != nil {
-		return fault.Invalid.Errorf("%w", err)
+		return errkind.Invalid.Errorf("%w", err)
 	}
 	return nil
 }
 
-func checkRange(start, end int64, epochs kafka.History) error {
+func checkRange(start, end int64, epochs ids.History) error {
 	switch {
 	case start < 0 || end < start || end == math.MaxInt64:
 		return fmt.Errorf("start_offset %d and end_offset %d are not a range of offsets", start, end)
@@ -155,7 +155,7 @@ func checkRange(start, end int64, epochs kafka.History) error {
 
 // epochBefore finds in a checkpoint the last epoch with records before first.
 // The checkpoint is the caller's own, so one that does not parse is no error.
-func epochBefore(checkpoint *io.SectionReader, first kafka.EpochStart) *EpochEnd {
+func epochBefore(checkpoint *io.SectionReader, first ids.EpochStart) *EpochEnd {
 	if checkpoint == nil || checkpoint.Size() > MaxCheckpointBytes {
 		return nil
 	}
@@ -163,8 +163,8 @@ func epochBefore(checkpoint *io.SectionReader, first kafka.EpochStart) *EpochEnd
 	if n, _ := checkpoint.ReadAt(text, 0); n < len(text) {
 		return nil
 	}
-	history, _ := kafka.ParseCheckpoint(text)
-	i := slices.IndexFunc(history, func(e kafka.EpochStart) bool { return e.Epoch == first.Epoch && e.Offset <= first.Offset })
+	history, _ := ids.ParseCheckpoint(text)
+	i := slices.IndexFunc(history, func(e ids.EpochStart) bool { return e.Epoch == first.Epoch && e.Offset <= first.Offset })
 	for before := i - 1; before >= 0; before-- {
 		if history[before].Offset < history[i].Offset {
 			return &EpochEnd{history[before].Epoch, history[i].Offset}

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/store"
 )
 
@@ -33,23 +33,23 @@ const (
 
 // Objects is what the bucket holds in one segment's directory.
 type Objects struct {
-	ID kafka.SegmentID
+	ID ids.SegmentID
 	// ByName has only the names that this package writes.
 	ByName map[string]store.Object
 }
 
 // ParseKey splits a key that this package writes, and refuses any other.
-func ParseKey(key string) (id kafka.SegmentID, name string, ok bool) {
+func ParseKey(key string) (id ids.SegmentID, name string, ok bool) {
 	cut := strings.LastIndexByte(key, '/') + 1
 	switch name = key[cut:]; name {
 	case DataName, IndexesName, ManifestName, uploadingName, deletingName:
 	default:
 		token, isMarker := strings.CutPrefix(name, CollectingPrefix)
-		if _, err := kafka.ParseID(token); !isMarker || err != nil {
+		if _, err := ids.ParseID(token); !isMarker || err != nil {
 			return id, name, false
 		}
 	}
-	id, ok = kafka.ParseDir(key[:cut])
+	id, ok = ids.ParseDir(key[:cut])
 	return id, name, ok
 }
 
@@ -78,7 +78,7 @@ func (o Objects) blocksCopy() bool {
 }
 
 // List returns what the bucket holds of one segment.
-func List(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) (Objects, error) {
+func List(ctx context.Context, bucket store.Bucket, id ids.SegmentID) (Objects, error) {
 	found := Objects{ID: id}
 	for walk := NewWalk(bucket, id.Dir()); !walk.Done(); {
 		page, err := walk.Next(ctx)

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/envelope"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
-	"github.com/tiercel/tiercel/internal/sealed"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 	"github.com/tiercel/tiercel/store"
@@ -26,7 +26,7 @@ const (
 )
 
 // Format covers the manifest and everything that it points to.
-var Format = sealed.Format{Name: "segment manifest", Version: 1, MaxBytes: 16 << 20}
+var Format = envelope.Format{Name: "segment manifest", Version: 1, MaxBytes: 16 << 20}
 
 // Who may delete a segment.
 const (
@@ -36,21 +36,21 @@ const (
 
 // Manifest describes a stored segment. It does not change once written.
 type Manifest struct {
-	Topic     string   `json:"topic"`
-	TopicID   kafka.ID `json:"topic_id"`
-	Partition int32    `json:"partition"`
-	ID        kafka.ID `json:"id"`
-	Owner     string   `json:"owner"`
+	Topic     string `json:"topic"`
+	TopicID   ids.ID `json:"topic_id"`
+	Partition int32  `json:"partition"`
+	ID        ids.ID `json:"id"`
+	Owner     string `json:"owner"`
 
-	StartOffset      int64         `json:"start_offset"`
-	EndOffset        int64         `json:"end_offset"`
-	MaxTimestampMs   int64         `json:"max_timestamp_ms"`
-	BrokerID         int32         `json:"broker_id"`
-	EventTimestampMs int64         `json:"event_timestamp_ms"`
-	LeaderEpochs     kafka.History `json:"leader_epochs"`
-	Size             int64         `json:"segment_size_in_bytes"`
-	CustomMetadata   []byte        `json:"custom_metadata,omitempty"`
-	TxnIdxEmpty      bool          `json:"txn_idx_empty"`
+	StartOffset      int64       `json:"start_offset"`
+	EndOffset        int64       `json:"end_offset"`
+	MaxTimestampMs   int64       `json:"max_timestamp_ms"`
+	BrokerID         int32       `json:"broker_id"`
+	EventTimestampMs int64       `json:"event_timestamp_ms"`
+	LeaderEpochs     ids.History `json:"leader_epochs"`
+	Size             int64       `json:"segment_size_in_bytes"`
+	CustomMetadata   []byte      `json:"custom_metadata,omitempty"`
+	TxnIdxEmpty      bool        `json:"txn_idx_empty"`
 
 	// EpochBefore is known when a leader-epoch checkpoint was handed in.
 	EpochBefore   *EpochEnd `json:"epoch_before,omitempty"`
@@ -70,7 +70,7 @@ type Manifest struct {
 // Layout is how one copy of a segment is cut and coded.
 type Layout struct {
 	// CopyID differs between two copies under one segment id.
-	CopyID      kafka.ID         `json:"copy_id"`
+	CopyID      ids.ID           `json:"copy_id"`
 	ChunkBytes  int64            `json:"chunk_bytes"`
 	PageChunks  int64            `json:"page_chunks"`
 	Compression string           `json:"compression"`
@@ -121,28 +121,28 @@ var IndexNames = map[pb.IndexType]string{
 // CheckIndexType refuses a type that the format has no name for.
 func CheckIndexType(kind pb.IndexType) error {
 	if IndexNames[kind] == "" {
-		return fault.Invalid.Errorf("index type %v: want one of the %d INDEX_TYPE values after UNSPECIFIED", kind, len(IndexNames))
+		return errkind.Invalid.Errorf("index type %v: want one of the %d INDEX_TYPE values after UNSPECIFIED", kind, len(IndexNames))
 	}
 	return nil
 }
 
-// ReadManifest fails with fault.NotFound if the segment does not exist.
-func ReadManifest(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) (*Manifest, error) {
+// ReadManifest fails with errkind.NotFound if the segment does not exist.
+func ReadManifest(ctx context.Context, bucket store.Bucket, id ids.SegmentID) (*Manifest, error) {
 	m, key := new(Manifest), id.Dir()+ManifestName
 	if err := Format.Get(ctx, bucket, key, m); errors.Is(err, store.ErrNotFound) {
-		return nil, fault.NotFound.Errorf("segment %s does not exist", id)
+		return nil, errkind.NotFound.Errorf("segment %s does not exist", id)
 	} else if err != nil {
 		return nil, err
 	}
 	if err := m.check(id); err != nil {
-		return nil, fault.DataLoss.Errorf("%s is damaged: %w", key, err)
+		return nil, errkind.DataLoss.Errorf("%s is damaged: %w", key, err)
 	}
 	return m, nil
 }
 
 // SegmentID returns the segment's whole id.
-func (m *Manifest) SegmentID() kafka.SegmentID {
-	return kafka.SegmentID{Partition: kafka.Partition{Topic: m.Topic, TopicID: m.TopicID, Number: m.Partition}, ID: m.ID}
+func (m *Manifest) SegmentID() ids.SegmentID {
+	return ids.SegmentID{Partition: ids.Partition{Topic: m.Topic, TopicID: m.TopicID, Number: m.Partition}, ID: m.ID}
 }
 
 // Metadata returns the segment as callers see it.
@@ -166,16 +166,16 @@ func (m *Manifest) Chunks() int64 { return ceilDiv(m.Size, m.ChunkBytes) }
 func (m *Manifest) CheckObjects(found Objects) error {
 	for _, want := range []store.Object{{Key: DataName, Size: m.DataBytes}, {Key: IndexesName, Size: m.IndexesBytes}} {
 		if object, ok := found.ByName[want.Key]; !ok {
-			return fault.DataLoss.Errorf("%s%s is missing", found.ID.Dir(), want.Key)
+			return errkind.DataLoss.Errorf("%s%s is missing", found.ID.Dir(), want.Key)
 		} else if object.Size != want.Size {
-			return fault.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want.Size)
+			return errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want.Size)
 		}
 	}
 	return nil
 }
 
 // check makes every number that a reader indexes or allocates by safe to use.
-func (m *Manifest) check(id kafka.SegmentID) error {
+func (m *Manifest) check(id ids.SegmentID) error {
 	switch {
 	case m.SegmentID() != id:
 		return errors.New("it describes another segment")

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/store"
 )
 
@@ -202,7 +202,7 @@ func (w *objectWriter) sendOpenPart() error {
 	w.open = nil
 	w.senders.Go(func() error {
 		defer p.spool.Close()
-		return fault.Catch(func() error { return w.sendPart(p) })
+		return errkind.Catch(func() error { return w.sendPart(p) })
 	})
 	return nil
 }
@@ -294,7 +294,7 @@ func (w *objectWriter) prove(ctx context.Context) error {
 		return err
 	}
 	defer body.Close()
-	foreign := fault.Exists.Errorf("%s holds other content, with no manifest: delete the segment, or let `tiercel gc` remove it", w.key)
+	foreign := errkind.Exists.Errorf("%s holds other content, with no manifest: delete the segment, or let `tiercel gc` remove it", w.key)
 	for _, p := range w.parts {
 		sum := crc32.New(castagnoli)
 		if n, err := io.Copy(sum, io.LimitReader(body, p.Size)); err != nil {

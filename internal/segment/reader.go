@@ -7,7 +7,7 @@ import (
 	"io"
 	"slices"
 
-	"github.com/tiercel/tiercel/internal/fault"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -42,11 +42,11 @@ func (r *Reader) LogPiece(page Page, chunk int64) Piece {
 	return Piece{page.Block(chunk % r.PageChunks), DataName, min(r.ChunkBytes, r.Size-chunk*r.ChunkBytes)}
 }
 
-// IndexPieces returns the chunks of an index, or fault.NotFound.
+// IndexPieces returns the chunks of an index, or errkind.NotFound.
 func (r *Reader) IndexPieces(kind pb.IndexType) ([]Piece, error) {
 	i := slices.IndexFunc(r.Indexes, func(index StoredIndex) bool { return index.Type == IndexNames[kind] })
 	if i < 0 {
-		return nil, fault.NotFound.Errorf("segment %s has no index of type %v", r.SegmentID(), kind)
+		return nil, errkind.NotFound.Errorf("segment %s has no index of type %v", r.SegmentID(), kind)
 	}
 	return r.indexPieces(r.Indexes[i]), nil
 }
@@ -63,7 +63,7 @@ func (r *Reader) indexPieces(index StoredIndex) []Piece {
 // bytes there.
 func (r *Reader) Decode(p Piece, buffer *Buffer) error {
 	if err := r.codec.decode(p.object, p.Block, buffer, p.PlainBytes); err != nil {
-		return fault.DataLoss.Errorf("%s%s is damaged: the chunk at position %d: %w", r.SegmentID().Dir(), p.object, p.Position, err)
+		return errkind.DataLoss.Errorf("%s%s is damaged: the chunk at position %d: %w", r.SegmentID().Dir(), p.object, p.Position, err)
 	}
 	return nil
 }
@@ -99,7 +99,7 @@ func (d *Download) Next(ctx context.Context, buffer *Buffer) error {
 		}
 	}
 	if errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrRange) {
-		err = fault.DataLoss.Errorf("%s%s is damaged at or after position %d: %w", d.reader.SegmentID().Dir(), p.object, p.Position, err)
+		err = errkind.DataLoss.Errorf("%s%s is damaged at or after position %d: %w", d.reader.SegmentID().Dir(), p.object, p.Position, err)
 	}
 	d.pieces = d.pieces[1:]
 	return err
@@ -117,7 +117,7 @@ func (d *Download) read(ctx context.Context, into []byte) (err error) {
 		}
 	}
 	if err = d.reader.quota.ReadFull(ctx, d.body, into); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		return fault.Unavailable.Errorf("a download from %s ended early: %v", d.reader.SegmentID().Dir(), err.Error())
+		return errkind.Unavailable.Errorf("a download from %s ended early: %v", d.reader.SegmentID().Dir(), err.Error())
 	}
 	return err
 }
@@ -156,7 +156,7 @@ func (r *Reader) ReadPages(ctx context.Context, first, count int64) ([]Page, err
 	var pages []Page
 	err := r.Copy(ctx, writerFunc(func(b []byte) error {
 		if err := Page(b).check(r.Manifest); err != nil {
-			return fault.DataLoss.Errorf("%s%s is damaged: page %d: %w", r.SegmentID().Dir(), IndexesName, first+int64(len(pages)), err)
+			return errkind.DataLoss.Errorf("%s%s is damaged: page %d: %w", r.SegmentID().Dir(), IndexesName, first+int64(len(pages)), err)
 		}
 		pages = append(pages, bytes.Clone(b))
 		return nil
@@ -197,7 +197,7 @@ func (r *Reader) Verify(ctx context.Context, checked func(bytes int64)) error {
 	err := r.CopyLog(ctx, writerFunc(func(chunk []byte) error {
 		left -= int64(len(chunk))
 		if _, err := seen.take(chunk, checksum(chunk), left == 0); err != nil {
-			return fault.DataLoss.Errorf("%s is damaged: %w", key, err)
+			return errkind.DataLoss.Errorf("%s is damaged: %w", key, err)
 		}
 		if checked != nil {
 			checked(int64(len(chunk)))
@@ -205,7 +205,7 @@ func (r *Reader) Verify(ctx context.Context, checked func(bytes int64)) error {
 		return nil
 	}), 0)
 	if err == nil && !bytes.Equal(r.Digest, r.codec.digest(seen.content.Sum(nil))) {
-		return fault.DataLoss.Errorf("%s is not the content that its manifest describes", key)
+		return errkind.DataLoss.Errorf("%s is not the content that its manifest describes", key)
 	}
 	return err
 }

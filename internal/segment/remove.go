@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/store"
 )
 
@@ -20,11 +20,11 @@ const (
 
 var markerContent = []byte(`{"version":1}` + "\n")
 
-func mark(ctx context.Context, bucket store.Bucket, id kafka.SegmentID, name string) error {
+func mark(ctx context.Context, bucket store.Bucket, id ids.SegmentID, name string) error {
 	return bucket.Put(ctx, store.PutRequest{Key: id.Dir() + name, Body: InMemory(markerContent), CRC32C: checksum(markerContent)})
 }
 
-func remove(ctx context.Context, bucket store.Bucket, id kafka.SegmentID, names ...string) error {
+func remove(ctx context.Context, bucket store.Bucket, id ids.SegmentID, names ...string) error {
 	for _, name := range names {
 		if err := bucket.Delete(ctx, store.DeleteRequest{Key: id.Dir() + name}); err != nil {
 			return err
@@ -34,7 +34,7 @@ func remove(ctx context.Context, bucket store.Bucket, id kafka.SegmentID, names 
 }
 
 // Delete removes a segment and whatever is left of attempts to copy it.
-func Delete(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+func Delete(ctx context.Context, bucket store.Bucket, id ids.SegmentID) error {
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
 	if err := mark(ctx, bucket, id, deletingName); err != nil {
@@ -48,18 +48,18 @@ func Delete(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error 
 
 // Collect removes what a failed copy or an interrupted delete has left. It
 // leaves a published segment alone, unless its delete has begun.
-func Collect(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) (removed bool, err error) {
+func Collect(ctx context.Context, bucket store.Bucket, id ids.SegmentID) (removed bool, err error) {
 	return Uploader{Bucket: bucket}.Collect(ctx, id)
 }
 
 // Collect is the function Collect with the uploader's own marker, which does not
 // hold off that uploader's later copies if the work is cut short.
-func (up Uploader) Collect(ctx context.Context, id kafka.SegmentID) (removed bool, err error) {
+func (up Uploader) Collect(ctx context.Context, id ids.SegmentID) (removed bool, err error) {
 	bucket := up.Bucket
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
 	// A copy that publishes after the look below sees this marker, and fails.
-	marker := CollectingPrefix + cmp.Or(up.ID, kafka.NewID()).String()
+	marker := CollectingPrefix + cmp.Or(up.ID, ids.NewID()).String()
 	if err := mark(ctx, bucket, id, marker); err != nil {
 		return false, err
 	}
@@ -84,7 +84,7 @@ func (up Uploader) Collect(ctx context.Context, id kafka.SegmentID) (removed boo
 func (up Uploader) Marked(found Objects) bool { return found.has(CollectingPrefix + up.ID.String()) }
 
 // Unmark removes that marker, which a Collect that was cut short has left.
-func (up Uploader) Unmark(ctx context.Context, id kafka.SegmentID) error {
+func (up Uploader) Unmark(ctx context.Context, id ids.SegmentID) error {
 	return remove(ctx, up.Bucket, id, CollectingPrefix+up.ID.String())
 }
 
@@ -116,7 +116,7 @@ func RemoveScraps(ctx context.Context, bucket store.Bucket, found Objects) error
 
 // sweep removes the manifest first, and repeats until a listing shows nothing,
 // since a copy may still be writing.
-func sweep(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+func sweep(ctx context.Context, bucket store.Bucket, id ids.SegmentID) error {
 	for {
 		if err := remove(ctx, bucket, id, ManifestName, DataName, IndexesName); err != nil {
 			return err
@@ -145,7 +145,7 @@ func sweep(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
 }
 
 // Uploads returns a segment's unfinished multipart uploads.
-func Uploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) ([]store.Upload, error) {
+func Uploads(ctx context.Context, bucket store.Bucket, id ids.SegmentID) ([]store.Upload, error) {
 	var all []store.Upload
 	for _, name := range []string{DataName, IndexesName} {
 		uploads, err := bucket.ListUploads(ctx, store.ListUploadsRequest{Key: id.Dir() + name})
@@ -157,7 +157,7 @@ func Uploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) ([]st
 	return all, nil
 }
 
-func abortUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+func abortUploads(ctx context.Context, bucket store.Bucket, id ids.SegmentID) error {
 	uploads, err := Uploads(ctx, bucket, id)
 	for i := 0; err == nil && i < len(uploads); i++ {
 		err = bucket.AbortUpload(ctx, store.AbortUploadRequest{Upload: uploads[i]})
@@ -166,7 +166,7 @@ func abortUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) 
 }
 
 // DropUploads aborts every unfinished upload of a segment.
-func DropUploads(ctx context.Context, bucket store.Bucket, id kafka.SegmentID) error {
+func DropUploads(ctx context.Context, bucket store.Bucket, id ids.SegmentID) error {
 	if err := abortUploads(ctx, bucket, id); err != nil {
 		return err
 	}

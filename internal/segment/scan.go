@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"hash"
 
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
@@ -24,7 +24,7 @@ type scan struct {
 	compacted               bool
 	// legacy is true if the first batch is one that states only its last offset.
 	legacy bool
-	epochs kafka.History
+	epochs ids.History
 	// content hashes the chunks' checksums.
 	content hash.Hash
 }
@@ -45,7 +45,7 @@ func (s *scan) onBatch(position int64, h batch.Header) error {
 	}
 	// Batches from before epochs existed count as epoch 0.
 	if epoch := max(h.LeaderEpoch, 0); (len(s.epochs) == 0 || epoch > s.epochs[len(s.epochs)-1].Epoch) && len(s.epochs) <= maxEpochs {
-		s.epochs = append(s.epochs, kafka.EpochStart{Epoch: epoch, Offset: h.BaseOffset})
+		s.epochs = append(s.epochs, ids.EpochStart{Epoch: epoch, Offset: h.BaseOffset})
 	}
 	s.lastOffset = h.LastOffset()
 	s.maxTimestamp, s.maxBatchBytes = max(s.maxTimestamp, h.MaxTimestamp), max(s.maxBatchBytes, h.Size)

@@ -14,11 +14,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
-	"github.com/tiercel/tiercel/internal/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 	"github.com/tiercel/tiercel/store"
@@ -65,7 +65,7 @@ func (j *memoryJournal) Get(name string) ([]byte, error) {
 func (j *memoryJournal) Put(name string, value []byte) error { j.Store(name, value); return nil }
 func (j *memoryJournal) Clear() error                        { j.Map.Clear(); return nil }
 
-var testID = kafka.SegmentID{Partition: kafka.Partition{Topic: "t", TopicID: kafka.ID{1}}, ID: kafka.ID{2}}
+var testID = ids.SegmentID{Partition: ids.Partition{Topic: "t", TopicID: ids.ID{1}}, ID: ids.ID{2}}
 
 func newKeyring(t testing.TB) *keyring.Keyring {
 	path := filepath.Join(t.TempDir(), "keyring")
@@ -154,7 +154,7 @@ func TestEveryFlippedByteIsNoticed(t *testing.T) {
 				if err == nil {
 					err = r.Verify(t.Context(), nil)
 				}
-				require.True(t, fault.DataLoss.Has(err), "byte %d of %s: %v", i, key, err)
+				require.True(t, errkind.DataLoss.Has(err), "byte %d of %s: %v", i, key, err)
 				require.ErrorContains(t, err, key)
 				object[i] ^= 1
 			}
@@ -236,7 +236,7 @@ func FuzzManifest(f *testing.F) {
 			r.Metadata()
 			_, _ = r.ReadPages(t.Context(), r.PageFor(Offset(3)), 2)
 			if err := r.Verify(t.Context(), nil); err != nil {
-				require.True(t, fault.DataLoss.Has(err), err)
+				require.True(t, errkind.DataLoss.Has(err), err)
 			}
 		}
 	})
@@ -256,7 +256,7 @@ func FuzzChunkTable(f *testing.F) {
 			require.LessOrEqual(t, uint64(pages[0].Seek(Offset(4))), uint64(len(log)))
 		}
 		if err := r.Verify(t.Context(), nil); err != nil {
-			require.True(t, fault.DataLoss.Has(err), err)
+			require.True(t, errkind.DataLoss.Has(err), err)
 		}
 	})
 }

@@ -8,8 +8,8 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/tiercel/tiercel/internal/fault"
-	"github.com/tiercel/tiercel/internal/kafka"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/store"
@@ -26,7 +26,7 @@ type Uploader struct {
 	SpoolDir    string
 	Quota       *limit.Quota
 	// ID, if set, stays the same across restarts, and no two processes have it at once.
-	ID kafka.ID
+	ID ids.ID
 	// ChunkBytes and PageChunks are left at zero, except to test with little data.
 	ChunkBytes, PageChunks int64
 }
@@ -57,7 +57,7 @@ func (up Uploader) MemoryBytes() int64 {
 type upload struct {
 	Uploader
 	Attempt
-	id       kafka.SegmentID
+	id       ids.SegmentID
 	src      *Source
 	progress *progress
 	codec    codec
@@ -82,7 +82,7 @@ func (up Uploader) Upload(ctx context.Context, src *Source, attempt Attempt) (*M
 	case errors.Is(err, errStale), errors.Is(err, store.ErrNoUpload), errors.Is(err, store.ErrInvalidPart):
 		err = u.startAgain(ctx, err)
 	case errors.Is(err, store.ErrNotFound):
-		err = fault.Unavailable.Errorf("segment %s was removed while it was copied: %w", id, ErrAgain)
+		err = errkind.Unavailable.Errorf("segment %s was removed while it was copied: %w", id, ErrAgain)
 	}
 	return m, err
 }
@@ -106,8 +106,8 @@ func (u *upload) run(ctx context.Context) (*Manifest, error) {
 	}
 	u.Finished = false
 	m, err := u.write(ctx)
-	if errors.Is(err, store.ErrExists) || fault.Exists.Has(err) {
-		if m, adoptErr := u.adopt(ctx); !fault.Exists.Has(err) || !errors.Is(adoptErr, store.ErrNotFound) {
+	if errors.Is(err, store.ErrExists) || errkind.Exists.Has(err) {
+		if m, adoptErr := u.adopt(ctx); !errkind.Exists.Has(err) || !errors.Is(adoptErr, store.ErrNotFound) {
 			return m, adoptErr
 		}
 	}
@@ -133,7 +133,7 @@ func (u *upload) loadPlan() (err error) {
 			}
 		}
 		*p = plan{Version: journalVersion, Size: size, PartBytes: u.PartBytes, Layout: Layout{
-			CopyID: kafka.NewID(), Compression: compression,
+			CopyID: ids.NewID(), Compression: compression,
 			ChunkBytes: cmp.Or(u.ChunkBytes, ChunkBytes), PageChunks: cmp.Or(u.PageChunks, pageChunks),
 		}}
 		if u.Keyring != nil {
@@ -153,7 +153,7 @@ func (u *upload) startAgain(ctx context.Context, cause error) error {
 	}
 	if errors.Is(cause, errStale) {
 		if found.has(DataName) {
-			return fault.Exists.Errorf("an unfinished copy of segment %s holds other content: delete the segment first", u.id)
+			return errkind.Exists.Errorf("an unfinished copy of segment %s holds other content: delete the segment first", u.id)
 		}
 		if err := errors.Join(abortUploads(ctx, u.Bucket, u.id), u.Journal.Clear()); err != nil {
 			return err
@@ -163,7 +163,7 @@ func (u *upload) startAgain(ctx context.Context, cause error) error {
 			return err
 		}
 	}
-	return fault.Unavailable.Errorf("segment %s: %w: %w", u.id, cause, ErrAgain)
+	return errkind.Unavailable.Errorf("segment %s: %w: %w", u.id, cause, ErrAgain)
 }
 
 func (u *upload) blocked(ctx context.Context, found Objects) error {
@@ -172,9 +172,9 @@ func (u *upload) blocked(ctx context.Context, found Objects) error {
 		if err := u.Unmark(ctx, u.id); err != nil {
 			return err
 		}
-		return fault.Unavailable.Errorf("a clean-up of segment %s was cut short: %w", u.id, ErrAgain)
+		return errkind.Unavailable.Errorf("a clean-up of segment %s was cut short: %w", u.id, ErrAgain)
 	}
-	return fault.Unavailable.Errorf("segment %s is being deleted, or examined by gc", u.id)
+	return errkind.Unavailable.Errorf("segment %s is being deleted, or examined by gc", u.id)
 }
 
 func (u *upload) sourceUnchanged() error {
@@ -199,21 +199,21 @@ func (u *upload) readLog(ctx context.Context, chunkBytes int64, each func(chunk 
 		}
 		chunk := buffer[:min(chunkBytes, size-position)]
 		if n, err := io.ReadFull(log, chunk); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-			return fault.Invalid.Errorf("segment_size_in_bytes is %d, but %s has %d bytes", size, u.src.Name, position+int64(n))
+			return errkind.Invalid.Errorf("segment_size_in_bytes is %d, but %s has %d bytes", size, u.src.Name, position+int64(n))
 		} else if err != nil {
 			return err
 		}
 		crc := checksum(chunk)
 		mark, err := seen.take(chunk, crc, position+chunkBytes >= size)
 		if err != nil {
-			return fault.DataLoss.Errorf("%s is damaged: %w", u.src.Name, err)
+			return errkind.DataLoss.Errorf("%s is damaged: %w", u.src.Name, err)
 		}
 		if err := each(chunk, crc, mark); err != nil {
 			return err
 		}
 	}
 	if n, err := io.ReadFull(log, buffer[:1]); n > 0 {
-		return fault.Invalid.Errorf("segment_size_in_bytes is %d, but %s has more", size, u.src.Name)
+		return errkind.Invalid.Errorf("segment_size_in_bytes is %d, but %s has more", size, u.src.Name)
 	} else if !errors.Is(err, io.EOF) {
 		return err
 	}
@@ -310,12 +310,12 @@ func (u *upload) writeIndexes(ctx context.Context, m *Manifest, indexes []Index,
 // adopt succeeds if the published segment has the source's content.
 func (u *upload) adopt(ctx context.Context) (*Manifest, error) {
 	m, err := ReadManifest(ctx, u.Bucket, u.id)
-	if fault.NotFound.Has(err) {
+	if errkind.NotFound.Has(err) {
 		return nil, store.ErrNotFound
 	} else if err != nil {
 		return nil, err
 	}
-	other := fault.Exists.Errorf("segment %s is already stored, with other content than %s", u.id, u.src.Name)
+	other := errkind.Exists.Errorf("segment %s is already stored, with other content than %s", u.id, u.src.Name)
 	if m.Size != u.src.Metadata.SegmentSizeInBytes || (m.Owner == OwnerHosted) != u.src.Hosted {
 		return nil, other
 	}

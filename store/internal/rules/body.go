@@ -8,7 +8,7 @@ import (
 	"io"
 	"sync"
 
-	"github.com/tiercel/tiercel/internal/bucket/progress"
+	"github.com/tiercel/tiercel/internal/storeclient/progress"
 	"github.com/tiercel/tiercel/store"
 )
 

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/tiercel/tiercel/internal/bucket/progress"
+	"github.com/tiercel/tiercel/internal/storeclient/progress"
 	"github.com/tiercel/tiercel/store"
 	"github.com/tiercel/tiercel/store/internal/rules"
 )

@@ -14,7 +14,7 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 
-	"github.com/tiercel/tiercel/internal/bucket/progress"
+	"github.com/tiercel/tiercel/internal/storeclient/progress"
 	"github.com/tiercel/tiercel/store"
 )
 

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package partitiondir
+
+import "os"
+
+func adviseOnePass(*os.File) {}

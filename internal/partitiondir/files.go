@@ -1,0 +1,206 @@
+// Package partitiondir opens a segment's files in a partition directory, and works
+// out what a caller left unsaid. It never writes.
+package partitiondir
+
+import (
+	"cmp"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/segment"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+// Files is a segment's open files. They stay readable if they are renamed or
+// removed.
+type Files struct {
+	// Metadata has at least the id, the size and the start offset.
+	Metadata *pb.RemoteLogSegmentMetadata
+	Log      *os.File
+	// Indexes lacks those that IndexesAt finds.
+	Indexes []segment.Index
+
+	open       Opener
+	path       string
+	baseOffset *int64
+	// searching is true if the caller named no indexes.
+	searching bool
+	opened    []openFile
+}
+
+type openFile struct {
+	*os.File
+	path string
+	was  fs.FileInfo
+}
+
+// Open opens the log at logPath. With no indexes given, it takes those beside
+// the log. given may be nil, or have any field left out.
+func Open(open Opener, logPath string, given *pb.RemoteLogSegmentMetadata, indexes []*pb.SegmentIndex) (*Files, error) {
+	f := &Files{Metadata: &pb.RemoteLogSegmentMetadata{}, open: open, path: logPath, searching: len(indexes) == 0}
+	proto.Merge(f.Metadata, given)
+	err := f.openLog()
+	if err == nil {
+		err = f.identify()
+	}
+	if err == nil {
+		err = f.openIndexes(indexes)
+	}
+	if err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+// Close closes every file.
+func (f *Files) Close() {
+	for _, file := range f.opened {
+		_ = file.Close()
+	}
+}
+
+// Source returns the files as something to upload.
+func (f *Files) Source() *segment.Source {
+	return &segment.Source{
+		Name: strconv.Quote(f.path), Metadata: f.Metadata, File: f.Log, Unchanged: f.Unchanged,
+		BaseOffset: f.baseOffset, Indexes: f.Indexes, IndexesAt: f.IndexesAt,
+	}
+}
+
+// Unchanged fails if a file has been written to since it was opened.
+func (f *Files) Unchanged() error {
+	for _, file := range f.opened {
+		now, err := file.Stat()
+		if err != nil {
+			return err
+		}
+		if now.Size() != file.was.Size() || !now.ModTime().Equal(file.was.ModTime()) {
+			return errkind.Precondition.Errorf("%q changed while it was copied: only a finished segment can be", file.path)
+		}
+	}
+	return nil
+}
+
+func (f *Files) add(path string) (*io.SectionReader, error) {
+	file, info, err := openRegular(f.open, path)
+	if err != nil {
+		return nil, err
+	}
+	f.opened = append(f.opened, openFile{file, path, info})
+	return io.NewSectionReader(file, 0, info.Size()), nil
+}
+
+func (f *Files) openLog() error {
+	if f.path == "" {
+		return errkind.Invalid.Errorf("log_path is missing")
+	}
+	log, err := f.add(f.path)
+	if err != nil {
+		return err
+	}
+	f.Log = f.opened[0].File
+	adviseOnePass(f.Log)
+	m := f.Metadata
+	if m.SegmentSizeInBytes = cmp.Or(m.SegmentSizeInBytes, log.Size()); m.SegmentSizeInBytes != log.Size() {
+		return errkind.Invalid.Errorf("segment_size_in_bytes is %d, but %q has %d bytes", m.SegmentSizeInBytes, f.path, log.Size())
+	}
+	if log.Size() < 1 || log.Size() > segment.MaxBytes {
+		return errkind.Invalid.Errorf("log_path: %q has %d bytes, want 1 to %d", f.path, log.Size(), segment.MaxBytes)
+	}
+	if base, ok := BaseOffset(f.path); ok {
+		f.baseOffset = &base
+		if m.StartOffset == 0 {
+			m.StartOffset = base
+		}
+	}
+	return nil
+}
+
+// beside returns the path of a file in the log's directory.
+func (f *Files) beside(name string) string {
+	dir, _ := filepath.Split(f.path)
+	return dir + name
+}
+
+func (f *Files) openIndexes(given []*pb.SegmentIndex) error {
+	if len(given) > len(segment.IndexNames) {
+		return errkind.Invalid.Errorf("indexes: want at most %d, one of each type", len(segment.IndexNames))
+	}
+	for _, index := range given {
+		data := segment.InMemory(index.GetData())
+		switch source := index.GetSource().(type) {
+		case nil:
+			return errkind.Invalid.Errorf("indexes: %v has neither path nor data", index.GetType())
+		case *pb.SegmentIndex_Path:
+			var err error
+			if data, err = f.add(source.Path); err != nil {
+				return err
+			}
+		}
+		f.Indexes = append(f.Indexes, segment.Index{Type: index.GetType(), Data: data})
+	}
+	if !f.searching {
+		return nil
+	}
+	stem, rest, _ := strings.Cut(filepath.Base(f.path), ".log")
+	for _, kind := range []pb.IndexType{
+		pb.IndexType_INDEX_TYPE_OFFSET, pb.IndexType_INDEX_TYPE_TIMESTAMP, pb.IndexType_INDEX_TYPE_TRANSACTION,
+		pb.IndexType_INDEX_TYPE_OFFSET_64, pb.IndexType_INDEX_TYPE_TIMESTAMP_64,
+	} {
+		if data, err := f.add(f.beside(stem + "." + segment.IndexNames[kind] + rest)); err == nil {
+			f.Indexes = append(f.Indexes, segment.Index{Type: kind, Data: data})
+		} else if !errkind.NotFound.Has(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// IndexesAt returns the indexes beside the log that depend on its end offset:
+// the producer snapshot, and the leader epochs up to there. It returns none if
+// the caller named the indexes.
+func (f *Files) IndexesAt(endOffset int64) ([]segment.Index, error) {
+	if !f.searching {
+		return nil, nil
+	}
+	var found []segment.Index
+	if data, err := f.add(f.beside(FileName(endOffset+1, "snapshot"))); err == nil {
+		found = append(found, segment.Index{Type: pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT, Data: data})
+	} else if !errkind.NotFound.Has(err) {
+		return nil, err
+	}
+	path := f.beside(segment.IndexNames[pb.IndexType_INDEX_TYPE_LEADER_EPOCH])
+	text, err := f.readSmall(path)
+	if err != nil || text == nil {
+		return found, err
+	}
+	history, err := ids.ParseCheckpoint(text)
+	if err != nil {
+		return nil, errkind.DataLoss.Errorf("%q is damaged: %w", path, err)
+	}
+	return append(found, segment.Index{Type: pb.IndexType_INDEX_TYPE_LEADER_EPOCH, Data: segment.InMemory(history.Until(endOffset).Checkpoint())}), nil
+}
+
+// readSmall returns nil for a file that does not exist.
+func (f *Files) readSmall(path string) ([]byte, error) {
+	file, info, err := openRegular(f.open, path)
+	if errkind.NotFound.Has(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info.Size() > segment.MaxCheckpointBytes {
+		return nil, errkind.Invalid.Errorf("%q has %d bytes, and the limit is %d", path, info.Size(), segment.MaxCheckpointBytes)
+	}
+	return io.ReadAll(io.LimitReader(file, segment.MaxCheckpointBytes))
+}

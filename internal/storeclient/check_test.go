@@ -1,0 +1,192 @@
+package storeclient
+
+import (
+	"context"
+	"encoding/pem"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/tiercel/tiercel/internal/testenv"
+	"github.com/tiercel/tiercel/store"
+)
+
+func (r *rig) checksClean() {
+	r.t.Helper()
+	report, err := r.check()
+	require.NoError(r.t, err)
+	require.True(r.t, report.ConditionalWrites)
+	page, err := r.List(r.t.Context(), store.ListRequest{Shallow: true})
+	require.NoError(r.t, err)
+	require.Zero(r.t, page)
+	uploads, err := r.ListUploads(r.t.Context(), store.ListUploadsRequest{})
+	require.NoError(r.t, err)
+	require.Empty(r.t, uploads)
+}
+
+func TestCheckLeavesNothingBehind(t *testing.T) {
+	onFiles(t, Options{}).checksClean()
+	onEachDriver(t, func(_ *testing.T, r *rig) { r.checksClean() })
+}
+
+// unretried spares a test the back-off before an error that it expects.
+type unretried struct{ store.Bucket }
+
+func (u unretried) List(ctx context.Context, req store.ListRequest) (store.Listing, error) {
+	return u.Bucket.(*wrapped).driver.List(ctx, req)
+}
+
+// advises checks with the options changed, and then changes them back.
+func (r *rig) advises(want string, change func(*Options)) {
+	r.t.Helper()
+	defer func(o Options) { r.options = o }(r.options)
+	change(&r.options)
+	r.reopen()
+	_, err := Check(r.t.Context(), unretried{r.Bucket}, r.options)
+	require.ErrorContains(r.t, err, want)
+	require.NotErrorIs(r.t, err, store.ErrUnavailable)
+	require.NotContains(r.t, err.Error(), r.server.SecretKey)
+	require.NotContains(r.t, err.Error(), "\x1b")
+	r.t.Log(err)
+}
+
+func TestCheckNamesWhatIsWrong(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, r *rig) {
+		same := func(*Options) {}
+		r.advises("the bucket of store.url", func(o *Options) { o.URL = "s3://no-such-bucket/x" })
+		r.advises("try http://", func(o *Options) { o.Endpoint = strings.Replace(o.Endpoint, "http", "https", 1) })
+		r.advises(settingStorageClass, func(o *Options) { o.StorageClass = "CHEAP" })
+		for _, status := range []int{200, 302, 403, 404} {
+			site := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+				w.WriteHeader(status)
+				fmt.Fprint(w, "<html>\x1b[31mWelcome</html>")
+			}))
+			defer site.Close()
+			r.advises("is not an S3 API", func(o *Options) { o.Endpoint = site.URL })
+		}
+
+		for operation, permission := range map[string]string{
+			"List": "s3:ListBucket", "Put": "s3:PutObject", "Get": "s3:GetObject", "UploadPart": "s3:PutObject",
+			"AbortUpload": "s3:AbortMultipartUpload", "Delete": "s3:DeleteObject",
+		} {
+			r.inject(operation, fault{Status: 403, Code: "AccessDenied", Message: "not with " + r.server.SecretKey})
+			r.advises("lack "+permission, same)
+		}
+		r.checksClean()
+
+		t.Setenv("AWS_SECRET_ACCESS_KEY", r.server.SecretKey+"x")
+		r.advises("the secret key is wrong", same)
+		t.Setenv("AWS_ACCESS_KEY_ID", "UNKNOWNKEY")
+		r.advises("does not know the access key", same)
+	})
+}
+
+func TestCustomCA(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, r *rig) {
+		front := httptest.NewUnstartedServer(r.proxy)
+		front.Config.ErrorLog = log.New(io.Discard, "", 0)
+		front.StartTLS()
+		defer front.Close()
+		r.advises(settingCAFile, func(o *Options) { o.Endpoint = front.URL })
+		r.advises("try https://", func(o *Options) { o.Endpoint = strings.Replace(front.URL, "https", "http", 1) })
+
+		r.options.Endpoint, r.options.CAFile = front.URL, filepath.Join(t.TempDir(), "ca.pem")
+		require.NoError(t, os.WriteFile(r.options.CAFile, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw}), 0o600))
+		r.reopen()
+		r.checksClean()
+		r.works("dir")
+	})
+}
+
+type failing struct {
+	store.Bucket
+	err error
+}
+
+func (f failing) List(context.Context, store.ListRequest) (store.Listing, error) {
+	return store.Listing{}, fmt.Errorf("%w: %w", store.ErrUnavailable, f.err)
+}
+
+func TestUnknownHostIsAMistakeAndAFailingResolverIsNot(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, err := Check(t.Context(), Wrap(failing{err: &net.DNSError{IsNotFound: true}}, Options{}), Options{Endpoint: "http://minio"})
+		require.ErrorContains(t, err, `store.endpoint "http://minio" names an unknown host`)
+		require.NotErrorIs(t, err, store.ErrUnavailable)
+		_, err = Check(t.Context(), Wrap(failing{err: &net.DNSError{IsTimeout: true}}, Options{}), Options{})
+		require.ErrorIs(t, err, store.ErrUnavailable)
+	})
+}
+
+func TestStoreThatIsDownIsUnavailableUntilItIsBack(t *testing.T) {
+	server := testenv.OwnMinIO(t)
+	onServer(t, server.S3, func(t *testing.T, r *rig) {
+		server.Stop()
+		r.options.Endpoint = server.Endpoint
+		r.reopen()
+		_, err := Check(t.Context(), unretried{r.Bucket}, r.options)
+		require.ErrorIs(t, err, store.ErrUnavailable)
+		server.Start()
+		r.checksClean()
+	})
+}
+
+func TestOpenNamesTheBadSetting(t *testing.T) {
+	testenv.S3{AccessKey: "key", SecretKey: "secret", Region: "us-east-1"}.Setenv(t)
+	const url, endpoint = "s3://bucket/prefix", "http://127.0.0.1:1"
+	dir := t.TempDir()
+	for _, c := range []struct {
+		options Options
+		want    string
+	}{
+		{Options{}, settingURL},
+		{Options{URL: dir}, "file://directory"},
+		{Options{URL: "file://"}, settingURL},
+		{Options{URL: "file://" + os.DevNull}, "not a directory"},
+		{Options{URL: "file://" + dir, Endpoint: endpoint}, settingEndpoint},
+		{Options{URL: "file://" + dir, SSE: "sse-s3"}, settingSSE},
+		{Options{URL: "http://me:hunter2@127.0.0.1/bucket"}, settingEndpoint},
+		{Options{URL: "s3://127.0.0.1:9000/bucket"}, settingEndpoint},
+		{Options{URL: "s3://me:hunter2/x@bucket"}, "AWS_ACCESS_KEY_ID"},
+		{Options{URL: url + "?secret=hunter2"}, "AWS_ACCESS_KEY_ID"},
+		{Options{URL: "s3://"}, "bucket name"},
+		{Options{URL: "s3://bucket/a/../b"}, settingURL},
+		{Options{URL: url, Driver: "gcs"}, settingDriver},
+		{Options{URL: url, Endpoint: "localhost:9000"}, "http://host"},
+		{Options{URL: url, Endpoint: "http://me:hunter2@127.0.0.1"}, settingEndpoint},
+		{Options{URL: url, Endpoint: endpoint + "/bucket"}, "takes no path"},
+		{Options{URL: url, Region: "eu west"}, settingRegion},
+		{Options{URL: url, Region: "my_site"}, "use the minio driver"},
+		{Options{URL: url, SSE: "yes"}, settingSSE},
+		{Options{URL: url, KMSKeyID: "key"}, "store.sse=sse-kms"},
+		{Options{URL: url, StorageClass: "DEEP_ARCHIVE"}, "cannot be read"},
+		{Options{URL: url, CAFile: dir + "/missing"}, settingCAFile},
+		{Options{URL: url, CAFile: os.DevNull}, "no PEM certificate"},
+	} {
+		_, err := Open(t.Context(), c.options)
+		require.ErrorContains(t, err, c.want, c.options)
+		require.NotContains(t, err.Error(), "hunter2")
+	}
+}
+
+func TestSlashesAroundThePrefixAndEndpointDoNotMatter(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, r *rig) {
+		require.NoError(t, r.put("key", []byte("data")))
+		r.options.URL += "/"
+		r.options.Endpoint += "/"
+		r.reopen()
+		r.reads([]byte("data"), "key", 0, 0)
+		r.options.URL = "s3://" + r.server.Bucket
+		r.reopen()
+		r.reads([]byte("data"), r.options.Driver+"/key", 0, 0)
+	})
+}

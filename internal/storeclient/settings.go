@@ -1,0 +1,11 @@
+package storeclient
+
+import "github.com/tiercel/tiercel/internal/config"
+
+// OptionsOf returns the options that the store's settings stand for.
+func OptionsOf(c config.Store) Options {
+	return Options{
+		URL: c.URL, Endpoint: c.Endpoint, Region: c.Region, Driver: c.Driver, CAFile: c.CAFile, SSE: c.SSE, KMSKeyID: c.KMSKeyID,
+		StorageClass: c.StorageClass, ReadOnly: c.ReadOnly, StallTimeout: c.StallTimeout,
+	}
+}
