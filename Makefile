@@ -76,11 +76,13 @@ plugin: ## Build plugin/target/tiercel-kafka.jar
 dist: ## Build a release into dist/; takes VERSION and PLATFORMS
 	scripts/dist.sh
 
-api-baseline: ## Record the present gRPC and Go API as released
+api-baseline: ## Record the present gRPC and Go API, flags, settings, JSON and metrics as released
 	scripts/api.sh write
+	go test -count=1 -run '^TestReleased.*Remain$$|^TestMetricsFollowTheWork$$' ./integration/release -write-names
 
 fixtures: ## Write the stored-format fixtures of a release: make fixtures VERSION=v1.2.3
-	go test -count=1 -run '^TestFixtures$$' ./integration/release -write-fixtures=$(or $(VERSION),$(error name the release with VERSION))
+	go test -count=1 -run '^Test(Large)?Fixtures' ./integration/release \
+		-write-fixtures=$(or $(VERSION),$(error name the release with VERSION))
 
 generate: ## Regenerate the code and descriptors of proto/
 	buf format --write

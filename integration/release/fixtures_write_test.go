@@ -79,13 +79,17 @@ func writeFixture(t *testing.T, to string) {
 	w.s.awaitLocalStart(hostedTopic, w.LocalStart)
 	w.leaveWorkUnfinished()
 
-	text, err := json.MarshalIndent(w.contents, "", "  ")
-	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(w.path("contents.json"), append(text, '\n'), 0o600))
+	writeContents(t, w.dir, w.contents)
 	require.NoError(t, os.RemoveAll(to))
 	require.NoError(t, os.CopyFS(to, os.DirFS(w.dir)))
 	// Git keeps no empty directory.
 	run(t, to, "find", ".", "-type", "d", "-empty", "-delete")
+}
+
+func writeContents(t *testing.T, dir string, contents any) {
+	text, err := json.MarshalIndent(contents, "", "  ")
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "contents.json"), append(text, '\n'), 0o600))
 }
 
 func (w *fixtureWriter) restart(settings ...string) {

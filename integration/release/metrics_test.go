@@ -135,6 +135,7 @@ func TestMetricsFollowTheWork(t *testing.T) {
 	}
 	require.Equal(t, 404, s.statusOf(t, "/debug/pprof/"))
 
+	t.Run("the released names remain", func(t *testing.T) { checkReleasedNames(t, "metrics", healed.names()) })
 	t.Run("the manual has exactly these metrics", func(t *testing.T) { checkManual(t, healed) })
 	t.Run("the alerts and the dashboard use only these", func(t *testing.T) { checkQueries(t, healed) })
 }

@@ -73,6 +73,19 @@ func (s scrape) labels() map[string]map[string]bool {
 	return labels
 }
 
+// names returns each of Tiercel's metrics with its type, and with each of its labels.
+func (s scrape) names() []string {
+	names := captures(`(?m)^# TYPE (tiercel_\w+ \w+)`, s.text)
+	for name, labels := range s.labels() {
+		for label := range labels {
+			if strings.HasPrefix(name, "tiercel_") {
+				names = append(names, name+"{"+label+"}")
+			}
+		}
+	}
+	return names
+}
+
 // captures returns the first group of every match.
 func captures(pattern, text string) (found []string) {
 	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {

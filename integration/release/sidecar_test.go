@@ -48,10 +48,16 @@ type sidecar struct {
 	exit                error // set before exited is closed
 }
 
-// start runs a sidecar with a umask of 0, so that no file's mode is tight by luck.
+// start runs the current binary as a sidecar, and returns once it serves.
 func start(t *testing.T, store testenv.S3, dataDir string, settings ...string) *sidecar {
 	t.Helper()
-	args := []string{"-c", `umask 0 && exec "$@"`, "sh", testenv.Binary(t), "serve"}
+	return startBinary(t, testenv.Binary(t), store, dataDir, settings...)
+}
+
+// startBinary sets the umask to 0, so that every file gets exactly the mode that the sidecar asks for.
+func startBinary(t *testing.T, binary string, store testenv.S3, dataDir string, settings ...string) *sidecar {
+	t.Helper()
+	args := []string{"-c", `umask 0 && exec "$@"`, "sh", binary, "serve"}
 	for _, setting := range append([]string{
 		"data.dir=" + dataDir, "listen=127.0.0.1:0", "logging.format=json", "remote.log.manager.task.interval.ms=200",
 	}, settings...) {
@@ -130,6 +136,12 @@ func (s *sidecar) awaitExit() {
 }
 
 func (s *sidecar) stop() { s.t.Helper(); s.terminate(); s.awaitExit() }
+
+// kill ends the sidecar as kill -9 does.
+func (s *sidecar) kill() {
+	require.NoError(s.t, s.process.Kill())
+	<-s.exited
+}
 
 func (s *sidecar) append(topic string, batches []byte) {
 	s.t.Helper()
