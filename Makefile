@@ -87,7 +87,7 @@ fixtures: ## Write the stored-format fixtures of a release: make fixtures VERSIO
 generate: ## Regenerate the code and descriptors of proto/
 	buf format --write
 	buf generate
-	buf build --as-file-descriptor-set --output server/api.binpb
+	buf build --as-file-descriptor-set --output internal/grpcapi/api.binpb
 
 lint: ## Run the linters, and check that generated files are current
 	go vet ./...
@@ -98,5 +98,5 @@ lint: ## Run the linters, and check that generated files are current
 	scripts/api.sh check
 	git ls-files -z '.ci/*' '*.sh' | xargs -0 shellcheck
 	$(MAKE) --no-print-directory generate
-	git diff --exit-code -- proto server/api.binpb
+	git diff --exit-code -- proto internal/grpcapi/api.binpb
 	go mod tidy -diff

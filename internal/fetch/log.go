@@ -12,6 +12,7 @@ import (
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 )
 
 // Reader reads hosted logs, and partitions that exist only in the bucket.
@@ -23,7 +24,7 @@ type Reader struct {
 
 // log is a partition at one moment. Its view's range is that of both tiers.
 type log struct {
-	remote.View
+	catalog.View
 	// hosted is nil for a partition that is only in the bucket.
 	hosted *hosted.Log
 	// localStart is End if nothing is on the disk.
@@ -44,11 +45,11 @@ func (r *Reader) open(ctx context.Context, p ids.Partition, offset int64) (log, 
 		return hostedLog(l), nil
 	}
 	if offset >= 0 {
-		if v, err := r.Tier.View(ctx, p, false); err != nil || v.Start <= offset && offset < v.End {
+		if v, err := r.Tier.Catalog.View(ctx, p, false); err != nil || v.Start <= offset && offset < v.End {
 			return log{View: v, localStart: v.End}, err
 		}
 	}
-	v, err := r.Tier.View(ctx, p, true)
+	v, err := r.Tier.Catalog.View(ctx, p, true)
 	return log{View: v, localStart: v.End}, err
 }
 

@@ -6,7 +6,7 @@ import (
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog/batch"
 )
@@ -51,7 +51,7 @@ func (r *Reader) Offsets(ctx context.Context, p ids.Partition, timestampMs *int6
 // search returns -1 if every record is older.
 func (r *Reader) search(ctx context.Context, l log, timestampMs int64) (int64, error) {
 	for offset := l.Start; offset < l.localStart; {
-		place, err := r.Tier.Locate(ctx, l.View, offset)
+		place, err := r.Tier.Catalog.Locate(ctx, l.View, offset)
 		if err != nil {
 			return -1, err
 		}
@@ -69,7 +69,7 @@ func (r *Reader) search(ctx context.Context, l log, timestampMs int64) (int64, e
 	return found, err
 }
 
-func (r *Reader) searchPlace(ctx context.Context, place remote.Place, timestampMs int64) (int64, error) {
+func (r *Reader) searchPlace(ctx context.Context, place catalog.Place, timestampMs int64) (int64, error) {
 	stored, err := r.openPlace(ctx, place)
 	if err != nil {
 		return -1, err

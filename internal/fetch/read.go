@@ -11,7 +11,7 @@ import (
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/limit"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/localog/batch"
@@ -35,7 +35,7 @@ func (f *fetch) measure(p *part, most int64, exempt bool) (bound int64, more boo
 			return max(most, firstBatch), true
 		}
 		if offset < p.log.localStart {
-			place, ok, err := f.Tier.Seek(p.log.View, offset)
+			place, ok, err := f.Tier.Catalog.Seek(p.log.View, offset)
 			if err != nil || !ok {
 				// Its batches are of unknown size, so the first may take everything.
 				if exempt && n == 0 {
@@ -159,7 +159,7 @@ func (t *transfer) fromDisk() (bool, error) {
 }
 
 func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
-	place, err := t.Tier.Locate(ctx, t.log.View, t.Offset)
+	place, err := t.Tier.Catalog.Locate(ctx, t.log.View, t.Offset)
 	if err != nil {
 		return false, err
 	}
@@ -197,10 +197,10 @@ func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
 }
 
 // openPlace drops the record of a segment that turns out to be gone.
-func (r *Reader) openPlace(ctx context.Context, place remote.Place) (*cache.Segment, error) {
+func (r *Reader) openPlace(ctx context.Context, place catalog.Place) (*cache.Segment, error) {
 	stored, err := r.Tier.Open(ctx, place.ID)
 	if errkind.NotFound.Has(err) {
-		_, _ = r.Tier.Get(ctx, place.ID)
+		_, _ = r.Tier.Catalog.Get(ctx, place.ID)
 	}
 	return stored, err
 }

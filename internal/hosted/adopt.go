@@ -17,12 +17,12 @@ import (
 // Adopt makes this sidecar the writer of a hosted log, from its last tiered
 // offset on. Adopting a log that it owns changes nothing.
 func (ls *Logs) Adopt(ctx context.Context, p ids.Partition) (localog.Offsets, error) {
-	if err := ls.Tier.Writable(); err != nil {
+	if err := ls.Tier.Catalog.Writable(); err != nil {
 		return localog.Offsets{}, err
 	}
 	// Adoptions within a topic take turns too, since each may change its settings.
 	for _, name := range []ids.Partition{{Topic: p.Topic, Number: -1}, p.Name()} {
-		release, err := ls.turns.Take(ctx, name)
+		release, err := ls.locks.Lock(ctx, name)
 		if err != nil {
 			return localog.Offsets{}, err
 		}
@@ -37,7 +37,7 @@ func (ls *Logs) Adopt(ctx context.Context, p ids.Partition) (localog.Offsets, er
 }
 
 func (ls *Logs) adopt(ctx context.Context, p ids.Partition) (*Log, error) {
-	state, view, err := ls.Tier.Survey(ctx, p.Name())
+	state, view, err := ls.Tier.Catalog.Survey(ctx, p.Name())
 	if err != nil {
 		return nil, err
 	}

@@ -8,13 +8,13 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/localog"
 )
 
 // Append appends to the log that p names, and creates it if there is none.
 func (ls *Logs) Append(ctx context.Context, p ids.Partition, batches []byte, options localog.AppendOptions) (localog.Appended, error) {
-	if err := ls.Tier.Writable(); err != nil {
+	if err := ls.Tier.Catalog.Writable(); err != nil {
 		return localog.Appended{}, err
 	}
 	if l := ls.find(p.Name()); l != nil {
@@ -72,7 +72,7 @@ func (ls *Logs) Roll(ctx context.Context, p ids.Partition) (int64, error) {
 // one leaves nothing in the bucket. If the log exists by now, it returns that
 // instead, and has not appended.
 func (ls *Logs) create(ctx context.Context, p ids.Partition, batches []byte, options localog.AppendOptions) (existing *Log, appended localog.Appended, err error) {
-	release, err := ls.turns.Take(ctx, p.Name())
+	release, err := ls.locks.Lock(ctx, p.Name())
 	if err != nil {
 		return nil, appended, err
 	}
@@ -83,7 +83,7 @@ func (ls *Logs) create(ctx context.Context, p ids.Partition, batches []byte, opt
 		}
 		return l, appended, err
 	}
-	before, _, err := ls.Tier.Survey(ctx, p.Name())
+	before, _, err := ls.Tier.Catalog.Survey(ctx, p.Name())
 	if err != nil {
 		return nil, appended, err
 	}
@@ -113,7 +113,7 @@ func (ls *Logs) create(ctx context.Context, p ids.Partition, batches []byte, opt
 
 // settleWrite finds out whose state it was that a write conflicted with.
 func (l *Log) settleWrite(ctx context.Context, err error) error {
-	if !errors.Is(err, remote.ErrConflict) {
+	if !errors.Is(err, catalog.ErrConflict) {
 		return err
 	}
 	if err := l.agree(ctx); err != nil {
@@ -161,7 +161,7 @@ func (ls *Logs) createLocal(name ids.Partition, origin localog.Origin) (*Log, er
 
 // topicIDFor gives a new log the id of its topic's other partitions, unless a
 // log of this name has had it.
-func (ls *Logs) topicIDFor(ctx context.Context, p ids.Partition, before *remote.LogState) (ids.ID, error) {
+func (ls *Logs) topicIDFor(ctx context.Context, p ids.Partition, before *catalog.LogState) (ids.ID, error) {
 	if before.HasDeleted(p.TopicID) {
 		return p.TopicID, errkind.Precondition.Errorf("%s with topic_id %s has been deleted", p, p.TopicID)
 	} else if !p.TopicID.IsZero() {
@@ -171,7 +171,7 @@ func (ls *Logs) topicIDFor(ctx context.Context, p ids.Partition, before *remote.
 	id := ls.newTopics[p.Topic]
 	ls.mu.RUnlock()
 	if id.IsZero() {
-		sibling, err := ls.Tier.SiblingState(ctx, p.Topic)
+		sibling, err := ls.Tier.Catalog.SiblingState(ctx, p.Topic)
 		if err != nil {
 			return id, err
 		}

@@ -13,12 +13,12 @@ import (
 	"github.com/tiercel/tiercel/internal/envelope"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/localog"
 )
 
 // ClaimFormat is that of the file that ties a partition directory to its state.
-var ClaimFormat = envelope.Format{Name: "hosted log claim", Version: 1, MaxBytes: remote.StateFormat.MaxBytes + 1024}
+var ClaimFormat = envelope.Format{Name: "hosted log claim", Version: 1, MaxBytes: catalog.StateFormat.MaxBytes + 1024}
 
 const claimFile = "tiercel-claim.json"
 
@@ -26,7 +26,7 @@ const claimFile = "tiercel-claim.json"
 // the directory, it is lost or copied along with the records.
 type claim struct {
 	// State is the last that is known to be ours, or nil before the first.
-	State *remote.LogState `json:"state,omitempty"`
+	State *catalog.LogState `json:"state,omitempty"`
 	// Proposed is the WriteID of a state that may have been written since.
 	Proposed ids.ID `json:"proposed,omitzero"`
 	// Lost is true once another writer's state has been seen.
@@ -80,7 +80,7 @@ func (l *Log) isEmpty() bool {
 }
 
 // recoverSettings is for a new data.dir: the altered settings were lost with the old one.
-func (l *Log) recoverSettings(state *remote.LogState) error {
+func (l *Log) recoverSettings(state *catalog.LogState) error {
 	if state == nil || state.Owner == l.logs.SidecarID {
 		return nil
 	}
@@ -89,7 +89,7 @@ func (l *Log) recoverSettings(state *remote.LogState) error {
 }
 
 // accept takes a state of our own writing as the newest.
-func (l *Log) accept(state *remote.LogState) error {
+func (l *Log) accept(state *catalog.LogState) error {
 	if err := l.recoverSettings(state); err != nil {
 		return err
 	}
@@ -121,12 +121,12 @@ func (l *Log) publish(ctx context.Context, giveUpMissing bool) error {
 		return errkind.Precondition.Errorf("the store has no state of %s, whose offsets %d to %d were tiered: check store.url, or give them up with `tiercel adopt`",
 			l.Partition, offsets.Start, offsets.LocalStart-1)
 	}
-	before, _, err := l.logs.Tier.Survey(ctx, l.Partition.Name())
+	before, _, err := l.logs.Tier.Catalog.Survey(ctx, l.Partition.Name())
 	if err != nil {
 		return err
 	}
 	if before.Live() {
-		return errkind.Unavailable.Errorf("%s: %w", l.Partition, remote.ErrConflict)
+		return errkind.Unavailable.Errorf("%s: %w", l.Partition, catalog.ErrConflict)
 	}
 	if err := l.leaveStore(); err != nil {
 		return err
@@ -154,9 +154,9 @@ func (l *Log) leaveStore() error {
 	return l.saveClaim(c)
 }
 
-func (l *Log) writeFirst(ctx context.Context, before *remote.LogState) error {
+func (l *Log) writeFirst(ctx context.Context, before *catalog.LogState) error {
 	start := l.Local.Offsets().LocalStart
-	first := remote.LogState{TopicID: l.Partition.TopicID, StartOffset: start, HighestTieredOffset: start - 1, Epochs: historyOf(l.Local)}
+	first := catalog.LogState{TopicID: l.Partition.TopicID, StartOffset: start, HighestTieredOffset: start - 1, Epochs: historyOf(l.Local)}
 	if before != nil {
 		first.Number, first.Deleted = before.Number, before.Deleted
 	}
@@ -180,7 +180,7 @@ func historyOf(local *localog.Log) ids.History {
 }
 
 // write adds next to the series, after the state whose number it bears.
-func (l *Log) write(ctx context.Context, next remote.LogState) error {
+func (l *Log) write(ctx context.Context, next catalog.LogState) error {
 	c := *l.claim.Load()
 	if err := l.recoverSettings(c.State); err != nil {
 		return err
@@ -196,7 +196,7 @@ func (l *Log) write(ctx context.Context, next remote.LogState) error {
 	next.WriteID, next.Owner, next.Overrides = c.Proposed, l.logs.SidecarID, l.logs.Settings.Overrides(l.Partition.Topic)
 	next.Retention = retentionOf(l.logs.Settings.Topic(l.Partition.Topic))
 	l.agreed = false
-	if err := l.logs.Tier.WriteState(ctx, l.Partition, &next); errors.Is(err, remote.ErrConflict) {
+	if err := l.logs.Tier.Catalog.WriteState(ctx, l.Partition, &next); errors.Is(err, catalog.ErrConflict) {
 		return errkind.Unavailable.Errorf("%s: %w", l.Partition, err)
 	} else if err != nil {
 		return err
@@ -209,7 +209,7 @@ func (l *Log) write(ctx context.Context, next remote.LogState) error {
 
 // change writes the state as edit leaves it, with today's overrides, unless that
 // changes nothing. edit must not change slices in place.
-func (l *Log) change(ctx context.Context, edit func(*remote.LogState)) (err error) {
+func (l *Log) change(ctx context.Context, edit func(*catalog.LogState)) (err error) {
 	// A conflict is often our own write, retried after its reply was lost.
 	for range 3 {
 		if err := l.agree(ctx); err != nil {
@@ -228,7 +228,7 @@ func (l *Log) change(ctx context.Context, edit func(*remote.LogState)) (err erro
 			now.Owner == l.logs.SidecarID && maps.Equal(now.Overrides, l.logs.Settings.Overrides(l.Partition.Topic)) {
 			return nil
 		}
-		if err = l.write(ctx, next); !errors.Is(err, remote.ErrConflict) {
+		if err = l.write(ctx, next); !errors.Is(err, catalog.ErrConflict) {
 			break
 		}
 	}

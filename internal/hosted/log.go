@@ -9,7 +9,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/background"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/localog"
 )
 
@@ -61,7 +61,7 @@ func (ls *Logs) newLog(local *localog.Log) *Log {
 }
 
 // View returns the part of the log that is in the remote tier, or was.
-func (l *Log) View() remote.View { return remote.HostedView(l.Partition, l.claim.Load().State) }
+func (l *Log) View() catalog.View { return catalog.HostedView(l.Partition, l.claim.Load().State) }
 
 // Offsets takes the start from the log's state: the local log forgets it when
 // its checkpoint is deleted to get past damage.
@@ -93,20 +93,20 @@ func (l *Log) pass(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(l.stopped, cancel)()
-	if l.removed() || l.logs.Tier.ReadOnly() {
+	if l.removed() || l.logs.Tier.Catalog.ReadOnly() {
 		return nil
 	}
 	if err := l.inTurn(ctx, l.checkOwnership); err != nil || l.removed() || l.claim.Load().Lost {
 		return err
 	}
-	if err := l.logs.Tier.Index(ctx, l.Partition); err != nil {
+	if err := l.logs.Tier.Catalog.EnsureIndexed(ctx, l.Partition); err != nil {
 		return err
 	}
 	return errors.Join(l.expire(ctx), l.ship(ctx), l.release(ctx), l.logs.Tier.Trim(ctx, l.Partition, l.claim.Load().State.StartOffset))
 }
 
 func (l *Log) inTurn(ctx context.Context, work func(context.Context) error) error {
-	release, err := l.logs.turns.Take(ctx, l.Partition.Name())
+	release, err := l.logs.locks.Lock(ctx, l.Partition.Name())
 	if err != nil {
 		return err
 	}
@@ -119,7 +119,7 @@ func (l *Log) inTurn(ctx context.Context, work func(context.Context) error) erro
 
 // watch is the work that must not wait for a long copy.
 func (l *Log) watch(ctx context.Context) error {
-	if c := l.claim.Load(); c.State == nil || c.Lost || l.offline() || l.logs.Tier.ReadOnly() {
+	if c := l.claim.Load(); c.State == nil || c.Lost || l.offline() || l.logs.Tier.Catalog.ReadOnly() {
 		return nil
 	}
 	_, err := l.Local.RollIfDue()

@@ -48,8 +48,8 @@ type Logs struct {
 	manager *localog.Manager
 	work    *background.Group
 	opened  time.Time
-	// turns orders the changes to each log's state, by its name.
-	turns background.Turns[ids.Partition]
+	// locks orders the changes to each log's state, by its name.
+	locks background.Locks[ids.Partition]
 	looks *semaphore.Weighted
 
 	mu     sync.RWMutex
@@ -157,13 +157,13 @@ func (ls *Logs) open(p ids.Partition) (*Log, error) {
 
 // owned is Hosted for a caller that wants to change the log.
 func (ls *Logs) owned(ctx context.Context, p ids.Partition) (*Log, error) {
-	if err := ls.Tier.Writable(); err != nil {
+	if err := ls.Tier.Catalog.Writable(); err != nil {
 		return nil, err
 	}
 	if l, err := ls.Hosted(p); l != nil || err != nil {
 		return l, err
 	}
-	if _, err := ls.Tier.View(ctx, p, false); err != nil {
+	if _, err := ls.Tier.Catalog.View(ctx, p, false); err != nil {
 		return nil, err
 	}
 	return nil, errkind.Precondition.Errorf("%s is not hosted by this sidecar", p)

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 )
 
 // Everything in this file needs the log's turn.
@@ -31,7 +31,7 @@ func (l *Log) checkOwnership(ctx context.Context) error {
 		defer l.logs.looks.Release(1)
 	}
 	if due && l.agreed {
-		if err := l.logs.Tier.CheckState(ctx, l.Partition, c.State.Number); errors.Is(err, remote.ErrConflict) {
+		if err := l.logs.Tier.Catalog.CheckState(ctx, l.Partition, c.State.Number); errors.Is(err, catalog.ErrConflict) {
 			l.agreed = false
 		} else if err != nil {
 			return err
@@ -43,7 +43,7 @@ func (l *Log) checkOwnership(ctx context.Context) error {
 	if due {
 		l.checkedEnd, l.checked = end, time.Now()
 	}
-	return l.change(ctx, func(*remote.LogState) {})
+	return l.change(ctx, func(*catalog.LogState) {})
 }
 
 // agree makes the claim match the bucket. The log may turn out to be lost, or
@@ -54,9 +54,9 @@ func (l *Log) agree(ctx context.Context) error {
 		return c.damage
 	}
 	owning := c.State != nil && !c.Lost
-	state, err := l.logs.Tier.ReadState(ctx, l.Partition)
+	state, err := l.logs.Tier.Catalog.ReadState(ctx, l.Partition)
 	switch {
-	case errkind.DataLoss.Has(err) && owning && l.logs.Tier.CheckState(ctx, l.Partition, c.State.Number) == nil:
+	case errkind.DataLoss.Has(err) && owning && l.logs.Tier.Catalog.CheckState(ctx, l.Partition, c.State.Number) == nil:
 		// The damaged state is our own, of which the claim has a copy.
 		return l.write(ctx, *c.State)
 	case err != nil:
@@ -92,7 +92,7 @@ func (l *Log) agree(ctx context.Context) error {
 // obeyDelete destroys records only if it was this directory that asked for it.
 // Any other may be a backup that someone has just put here. Nor does it destroy
 // what was appended after a request that seemed to have failed.
-func (l *Log) obeyDelete(ctx context.Context, state *remote.LogState) error {
+func (l *Log) obeyDelete(ctx context.Context, state *catalog.LogState) error {
 	if c := l.claim.Load(); (state.WriteID != c.Proposed || l.Local.Offsets().End > c.DeleteEnd) && !l.isEmpty() {
 		if c.State == nil {
 			return errkind.Precondition.Errorf("%q has the topic id of a log that was deleted, so it is left alone: to host it, give it a new id in partition.metadata", l.Local.Dir())
@@ -105,13 +105,13 @@ func (l *Log) obeyDelete(ctx context.Context, state *remote.LogState) error {
 }
 
 // returnTo goes on from our own state in a store that was left for another.
-func (l *Log) returnTo(ctx context.Context, state *remote.LogState) error {
+func (l *Log) returnTo(ctx context.Context, state *catalog.LogState) error {
 	next, offsets := *state, l.Offsets()
 	if c := l.claim.Load(); offsets.Start == c.GivenUp {
 		offsets.Start = c.DeletedBefore
 	}
 	next.StartOffset = max(state.StartOffset, offsets.Start)
-	if end := remote.HostedView(l.Partition, &next).End; offsets.LocalStart > end {
+	if end := catalog.HostedView(l.Partition, &next).End; offsets.LocalStart > end {
 		return errkind.Precondition.Errorf("offsets %d to %d of %s were tiered into another store: set store.url to that one", end, offsets.LocalStart-1, l.Partition)
 	}
 	if err := l.leaveStore(); err != nil {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/localog"
 )
 
@@ -27,7 +27,7 @@ func (l *Log) extents() iter.Seq2[extent, error] {
 		v, local := l.View(), l.segments()
 		var last ids.SegmentID
 		for offset := v.Start; offset < local[0].BaseOffset; {
-			place, ok, err := l.logs.Tier.Seek(v, offset)
+			place, ok, err := l.logs.Tier.Catalog.Seek(v, offset)
 			if err != nil {
 				yield(extent{}, err)
 				return
@@ -103,7 +103,7 @@ func (l *Log) excessBytes(limit int64) (int64, error) {
 		return -1, nil
 	}
 	// The summary also counts duplicates, so it can only spare the exact count.
-	recorded, err := l.logs.Tier.Recorded(l.Partition, true)
+	recorded, err := l.logs.Tier.Catalog.Recorded(l.Partition, true)
 	if err != nil {
 		return 0, err
 	}
@@ -131,7 +131,7 @@ func (l *Log) advanceStart(ctx context.Context, offset int64) error {
 	if err := l.Local.Sync(); err != nil {
 		return err
 	}
-	return l.changeInTurn(ctx, func(s *remote.LogState) { s.StartOffset = max(s.StartOffset, offset) })
+	return l.changeInTurn(ctx, func(s *catalog.LogState) { s.StartOffset = max(s.StartOffset, offset) })
 }
 
 // release removes the local copies that local retention drops, each only after
@@ -208,10 +208,10 @@ const rememberedDeletes = 32
 
 // Delete deletes a hosted log from both tiers, if there is one.
 func (ls *Logs) Delete(ctx context.Context, p ids.Partition) error {
-	if err := ls.Tier.Writable(); err != nil {
+	if err := ls.Tier.Catalog.Writable(); err != nil {
 		return err
 	}
-	release, err := ls.turns.Take(ctx, p.Name())
+	release, err := ls.locks.Lock(ctx, p.Name())
 	if err != nil {
 		return err
 	}
@@ -229,7 +229,7 @@ func (ls *Logs) Delete(ctx context.Context, p ids.Partition) error {
 			}
 		}
 		l.agreed = l.agreed && !c.Lost
-		err = l.change(ctx, func(s *remote.LogState) {
+		err = l.change(ctx, func(s *catalog.LogState) {
 			s.Deleted = slices.Concat(s.Deleted[max(len(s.Deleted)-rememberedDeletes+1, 0):], []ids.ID{s.TopicID})
 		})
 		// A local log may also go because it never was the one in the store.
@@ -237,7 +237,7 @@ func (ls *Logs) Delete(ctx context.Context, p ids.Partition) error {
 			return err
 		}
 	}
-	state, _, err := ls.Tier.Survey(ctx, p.Name())
+	state, _, err := ls.Tier.Catalog.Survey(ctx, p.Name())
 	if state.Live() && (p.TopicID.IsZero() || p.TopicID == state.TopicID) {
 		return errkind.Precondition.Errorf("%s is not hosted by this sidecar: delete it there, or adopt it first", p)
 	}

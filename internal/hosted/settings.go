@@ -8,17 +8,17 @@ import (
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/localog"
 )
 
-func retentionOf(t config.Topic) remote.Retention {
-	return remote.Retention{Ms: t.RetentionMs, Bytes: t.RetentionBytes}
+func retentionOf(t config.Topic) catalog.Retention {
+	return catalog.Retention{Ms: t.RetentionMs, Bytes: t.RetentionBytes}
 }
 
 // shorter returns the settings by which here would delete what before kept, with
 // the values that they had.
-func shorter(here, before remote.Retention) map[string]string {
+func shorter(here, before catalog.Retention) map[string]string {
 	keys := map[string]string{}
 	for key, limits := range map[string][2]int64{"retention.ms": {here.Ms, before.Ms}, "retention.bytes": {here.Bytes, before.Bytes}} {
 		if limits[0] >= 0 && (limits[1] < 0 || limits[0] < limits[1]) {
@@ -29,7 +29,7 @@ func shorter(here, before remote.Retention) map[string]string {
 }
 
 // checkRetention refuses to bring a log under a topic setting that would cut it.
-func (ls *Logs) checkRetention(p ids.Partition, state *remote.LogState) error {
+func (ls *Logs) checkRetention(p ids.Partition, state *catalog.LogState) error {
 	own := ls.Settings.Overrides(p.Topic)
 	for key, before := range shorter(retentionOf(ls.Settings.Topic(p.Topic)), state.Retention) {
 		if value, set := own[key]; set {
@@ -57,7 +57,7 @@ func (ls *Logs) hostsOthers(p ids.Partition, ifDamaged bool) bool {
 
 // importSettings gives a topic the settings that a log had elsewhere. It never
 // shortens the retention of that log, or of another that is here.
-func (ls *Logs) importSettings(p ids.Partition, state *remote.LogState, hostsOthers bool) error {
+func (ls *Logs) importSettings(p ids.Partition, state *catalog.LogState, hostsOthers bool) error {
 	own, wanted := ls.Settings.Overrides(p.Topic), map[string]string{}
 	if !hostsOthers {
 		maps.Copy(wanted, state.Overrides)

@@ -13,7 +13,7 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/partitiondir"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	stored "github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/localog/batch"
@@ -32,7 +32,7 @@ func (l *Log) ship(ctx context.Context) error {
 		if err := l.copy(ctx, segment); err != nil && segment.NextOffset > l.View().Start {
 			return err
 		}
-		err := l.changeInTurn(ctx, func(s *remote.LogState) { s.HighestTieredOffset = max(s.HighestTieredOffset, segment.NextOffset-1) })
+		err := l.changeInTurn(ctx, func(s *catalog.LogState) { s.HighestTieredOffset = max(s.HighestTieredOffset, segment.NextOffset-1) })
 		if err == nil {
 			// A backlog frees the disk as it goes.
 			err = l.release(ctx)
@@ -44,7 +44,7 @@ func (l *Log) ship(ctx context.Context) error {
 	return nil
 }
 
-func (l *Log) changeInTurn(ctx context.Context, edit func(*remote.LogState)) error {
+func (l *Log) changeInTurn(ctx context.Context, edit func(*catalog.LogState)) error {
 	return l.inTurn(ctx, func(ctx context.Context) error { return l.change(ctx, edit) })
 }
 

@@ -105,14 +105,14 @@ func (m *Metrics) sumTopics(logs *hosted.Logs, tier *remote.Tier) map[string]*to
 	}
 	partitions, _ := tier.Partitions("")
 	for p, isHosted := range partitions {
-		if recorded, err := tier.Recorded(p, isHosted); err == nil {
+		if recorded, err := tier.Catalog.Recorded(p, isHosted); err == nil {
 			sum := of(p.Topic)
 			sum.remoteBytes += recorded.Bytes
 			sum.remoteSegments += recorded.Segments
 			sum.failing += oneIf(!isHosted && tier.Failure(p) != nil)
 		}
 	}
-	deleting, _ := tier.Deleting()
+	deleting, _ := tier.Catalog.Deleting()
 	for _, segment := range deleting {
 		sum := of(segment.Metadata.RemoteLogSegmentId.Topic)
 		sum.deleteBytes += segment.Metadata.SegmentSizeInBytes

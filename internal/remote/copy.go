@@ -9,6 +9,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -97,10 +98,10 @@ func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64
 }
 
 func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*segment.Manifest, error) {
-	if err := t.readyToWrite(ctx); err != nil {
+	if err := t.Catalog.ReadyToWrite(ctx); err != nil {
 		return nil, err
 	}
-	release, err := t.turns.Take(ctx, c.ID)
+	release, err := t.Catalog.Lock(ctx, c.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -134,17 +135,17 @@ func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*s
 		}
 		return nil, err
 	}
-	return m, t.move(recordOf(m))
+	return m, t.Catalog.Move(catalog.RecordOf(m))
 }
 
 // recordIntent reports whether the segment is already recorded as finished.
 func (t *Tier) recordIntent(ctx context.Context, id ids.SegmentID, src *segment.Source) (bool, error) {
 	if doomed, err := t.meta.PartitionDeletes(); err != nil {
 		return false, err
-	} else if slices.Contains(doomed, keyOf(id.Partition, src.Hosted)) {
+	} else if slices.Contains(doomed, catalog.KeyOf(id.Partition, src.Hosted)) {
 		return false, errkind.Unavailable.Errorf("partition %s is being deleted", id.Partition)
 	}
-	old, err := t.record(id)
+	old, err := t.Catalog.Record(id)
 	if err != nil {
 		return false, err
 	}
@@ -156,9 +157,9 @@ func (t *Tier) recordIntent(ctx context.Context, id ids.SegmentID, src *segment.
 			return false, err
 		}
 	}
-	intent := inState(metadata.Segment{Metadata: src.Metadata, Hosted: src.Hosted}, metadata.CopyStarted)
+	intent := catalog.InState(metadata.Segment{Metadata: src.Metadata, Hosted: src.Hosted}, metadata.CopyStarted)
 	intent.Metadata.RemoteLogSegmentId = id.Proto()
-	return false, t.move(intent)
+	return false, t.Catalog.Move(intent)
 }
 
 // abandon undoes a copy that repeating would not help. Any other stays, to be
@@ -177,9 +178,21 @@ func (t *Tier) abandon(ctx context.Context, id ids.SegmentID, hosted bool, cause
 		return
 	}
 	if err == nil {
-		err = t.forget(id)
+		err = t.Catalog.Forget(id)
 	}
 	if err != nil {
 		t.options.Log.Warn("a failed copy could not be undone", "segment", id.String(), "error", err)
 	}
 }
+
+// journal is a segment's journal in the metadata.
+type journal struct {
+	metadata.Journal
+	tier *Tier
+}
+
+func (j journal) Put(name string, value []byte) error {
+	return j.tier.Catalog.Write(func() error { return j.Journal.Put(name, value) })
+}
+
+func (j journal) Clear() error { return j.tier.Catalog.Write(j.Journal.Clear) }

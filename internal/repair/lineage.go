@@ -9,11 +9,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/limit"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/metadata"
 )
 
@@ -35,7 +34,7 @@ type run struct {
 
 // lineage is a partition along its surviving leader epochs, as a fetch sees it.
 type lineage struct {
-	remote.View
+	catalog.View
 	runs []run
 	// gaps are the offsets in the view's range that no segment holds.
 	gaps []span
@@ -43,8 +42,8 @@ type lineage struct {
 	unreadable error
 }
 
-// withTier lends a read-only tier that knows nothing yet.
-func (s *Store) withTier(use func(*remote.Tier) error) error {
+// withCatalog lends a read-only catalog that knows nothing yet.
+func (s *Store) withCatalog(use func(*catalog.Catalog) error) error {
 	dir, err := os.MkdirTemp("", "tiercel-repair-")
 	if err != nil {
 		return err
@@ -56,31 +55,25 @@ func (s *Store) withTier(use func(*remote.Tier) error) error {
 		return err
 	}
 	defer meta.Close()
-	const unusedCacheBytes = 16 << 20
-	tier, err := remote.New(remote.Options{
-		Uploader: segment.Uploader{Bucket: s.bucket},
-		Cache:    cache.Options{Budget: limit.NewBudget(unusedCacheBytes), Quota: &s.quota, MemoryBytes: unusedCacheBytes},
-		Metadata: meta, ReadOnly: true, Health: new(remote.Health), Log: slog.New(slog.DiscardHandler),
-		Check:    func(context.Context) (bool, error) { return false, nil },
+	known := catalog.New(catalog.Options{
+		Uploader: segment.Uploader{Bucket: s.bucket}, Metadata: meta, ReadOnly: true,
+		Health: new(storeclient.Health), Log: slog.New(slog.DiscardHandler),
 		Interval: func() time.Duration { return math.MaxInt64 },
 	})
-	if err != nil {
-		return err
-	}
-	defer tier.Close()
-	return use(tier)
+	defer known.Close()
+	return use(known)
 }
 
 // look reads a partition once, and leaves out the offsets from end on.
 func (s *Store) look(ctx context.Context, p ids.Partition, end int64) (l lineage, err error) {
-	err = s.withTier(func(tier *remote.Tier) error {
+	err = s.withCatalog(func(known *catalog.Catalog) error {
 		// Beside an unreadable manifest there is a view all the same.
-		if l.View, err = tier.View(ctx, p, false); err != nil && (len(l.History) == 0 || tier.Failure(l.Partition) == nil) {
+		if l.View, err = known.View(ctx, p, false); err != nil && (len(l.History) == 0 || known.Unreadable(l.Partition) == nil) {
 			return err
 		}
-		l.End, l.unreadable = max(min(l.End, end), l.Start), tier.Failure(l.Partition)
+		l.End, l.unreadable = max(min(l.End, end), l.Start), known.Unreadable(l.Partition)
 		for offset := l.Start; offset < l.End; {
-			place, ok, err := tier.Seek(l.View, offset)
+			place, ok, err := known.Seek(l.View, offset)
 			if err != nil {
 				return err
 			}

@@ -20,7 +20,7 @@ import (
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -138,7 +138,7 @@ func (r *rig) putHosted(log []byte) ids.SegmentID {
 
 func (r *rig) putState(number, start, highest int64, epochs ...ids.EpochStart) string {
 	key := fmt.Sprintf("events/hosted/0/%020d.json", number)
-	require.NoError(r.t, remote.StateFormat.Put(r.t.Context(), r.writable, key, remote.LogState{
+	require.NoError(r.t, catalog.StateFormat.Put(r.t.Context(), r.writable, key, catalog.LogState{
 		Number: number, WriteID: ids.NewID(), TopicID: events.TopicID, StartOffset: start, HighestTieredOffset: highest,
 		Epochs: append(ids.History{{}}, epochs...),
 	}))

@@ -12,7 +12,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/store"
 )
 
@@ -59,7 +59,7 @@ func (v *verifier) checkLogs(ctx context.Context) {
 func (v *verifier) checkStates(ctx context.Context, name ids.Partition, keys []string) {
 	slices.Sort(keys)
 	for _, key := range keys {
-		state, err := remote.GetState(ctx, v.bucket, name, key)
+		state, err := catalog.GetState(ctx, v.bucket, name, key)
 		if err != nil && !errors.Is(err, store.ErrNotFound) {
 			v.note(ctx, problem{key, err})
 		} else if err == nil && key == keys[len(keys)-1] && state.Live() {
@@ -91,8 +91,8 @@ func (v *verifier) checkOffsets(ctx context.Context, p ids.Partition) {
 }
 
 func (v *verifier) checkHasState(ctx context.Context, p ids.Partition) error {
-	return v.withTier(func(tier *remote.Tier) error {
-		state, err := tier.ReadState(ctx, p.Name())
+	return v.withCatalog(func(known *catalog.Catalog) error {
+		state, err := known.ReadState(ctx, p.Name())
 		if err == nil && state == nil {
 			prefix := fmt.Sprintf("%s/hosted/%d/", p.Topic, p.Number)
 			v.note(ctx, problem{prefix, errkind.DataLoss.Errorf("%s has no state, though %s has segments of a hosted log", prefix, p.Prefix())})

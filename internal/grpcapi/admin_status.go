@@ -1,0 +1,95 @@
+package grpcapi
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/tiercel/tiercel/internal/hosted"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/version"
+	"github.com/tiercel/tiercel/localog"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+// knownPartition is a partition in either tier.
+type knownPartition struct {
+	ids.Partition
+	log            *hosted.Log
+	hostedSegments bool
+	// offline is why its local log could not be opened.
+	offline error
+}
+
+func (s adminService) GetStatus(_ context.Context, request *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
+	if err := checkOptionalTopic(request.Topic); err != nil {
+		return nil, err
+	}
+	settings, tier := s.Settings.Config().Store, s.Tier.Status()
+	reply := &pb.GetStatusResponse{Version: version.String(), ReadableFormats: s.ReadableFormats, SidecarId: s.SidecarID, Store: &pb.StoreStatus{
+		Url: settings.URL, IsDefault: settings.IsDefault, ReadOnly: settings.ReadOnly, Available: tier.Err == nil,
+		ConditionalWrites: tier.ConditionalWrites, Error: errorText(tier.Err), Rebuilding: tier.Rebuilding,
+	}}
+	for _, c := range s.Tier.Copies() {
+		if request.Topic == "" || c.ID.Topic == request.Topic {
+			reply.Copies = append(reply.Copies, &pb.CopyStatus{
+				SegmentId: c.ID.Proto(), BytesDone: min(c.Done.Load(), c.Size), BytesTotal: c.Size, StartedTimestampMs: c.Started.UnixMilli(),
+			})
+		}
+	}
+	known, err := s.knownPartitions(request.Topic)
+	if err != nil {
+		return nil, err
+	}
+	known, reply.NextPageToken, err = pageOf(statusToken, request, known, func(p knownPartition) string {
+		return partitionKey(p.Topic, p.Number) + string(p.TopicID[:])
+	})
+	for _, p := range known {
+		reply.Partitions = append(reply.Partitions, s.partitionStatus(p))
+	}
+	return reply, err
+}
+
+func (s adminService) knownPartitions(topic string) ([]knownPartition, error) {
+	stored, err := s.Tier.Partitions(topic)
+	known := map[ids.Partition]knownPartition{}
+	for p, hostedSegments := range stored {
+		known[p] = knownPartition{Partition: p, hostedSegments: hostedSegments}
+	}
+	open := map[localog.Partition]bool{}
+	for _, l := range s.Logs.All() {
+		known[l.Partition], open[l.Local.Partition()] = knownPartition{Partition: l.Partition, log: l, hostedSegments: true}, true
+	}
+	for _, dir := range s.Logs.Dirs() {
+		for _, log := range dir.Logs {
+			if p := (ids.Partition{Topic: log.Partition.Topic, Number: log.Partition.Index}); log.Err != nil && !open[log.Partition] {
+				known[p] = knownPartition{Partition: p, offline: log.Err}
+			}
+		}
+	}
+	return slices.DeleteFunc(slices.Collect(maps.Values(known)), func(p knownPartition) bool { return topic != "" && p.Topic != topic }), err
+}
+
+func (s adminService) partitionStatus(p knownPartition) *pb.PartitionStatus {
+	status := &pb.PartitionStatus{Topic: p.Topic, Partition: p.Number, Hosted: p.log != nil || p.offline != nil, LastError: errorText(p.offline)}
+	if p.offline != nil {
+		return status
+	}
+	status.TopicId = p.TopicID.String()
+	recorded, err := s.Tier.Catalog.Recorded(p.Partition, p.hostedSegments)
+	if err == nil && recorded.Segments > 0 {
+		status.RemoteBytes, status.RemoteSegments = recorded.Bytes, recorded.Segments
+		status.RemoteStartOffset, status.RemoteEndOffset = new(recorded.View.Start), new(recorded.View.End-1)
+	}
+	if p.log != nil {
+		local := p.log.Status()
+		status.LogStartOffset, status.LocalLogStartOffset, status.LogEndOffset = &local.Start, &local.LocalStart, &local.End
+		status.LocalBytes, status.LagBytes, status.LagSegments, status.LagMs = local.LocalBytes, local.LagBytes, local.LagSegments, local.Lag.Milliseconds()
+		err = cmp.Or(local.Err, err)
+	} else {
+		err = cmp.Or(err, s.Tier.Failure(p.Partition))
+	}
+	status.LastError = errorText(err)
+	return status
+}

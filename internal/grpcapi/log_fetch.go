@@ -1,0 +1,89 @@
+package grpcapi
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/fetch"
+	"github.com/tiercel/tiercel/internal/ids"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchServer) error {
+	ctx, serverMost := stream.Context(), s.Settings.Config().FetchMaxBytes
+	parsed, err := parseFetch(request, serverMost)
+	if err != nil {
+		return err
+	}
+	parsed.Hurry = s.Stopping.Done()
+	type remoteRead struct {
+		bytes int64
+		err   error
+	}
+	var localBytes, remoteBytes int64
+	remoteReads := map[int]remoteRead{}
+	cut, err := s.Reader.Fetch(ctx, parsed, func(reply fetch.Reply) error {
+		p := parsed.Partitions[reply.Index]
+		message := &pb.FetchResponse{
+			Topic: p.Topic, Partition: p.Number, NextOffset: reply.NextOffset, LogStartOffset: reply.LogStart, LogEndOffset: reply.LogEnd,
+		}
+		if failure := statusOf(reply.Err); failure != nil {
+			message.Error = &pb.PartitionError{Code: int32(failure.Code()), Message: failure.Message()}
+			s.logFailure("tiercel.v1.LogService/Fetch", failure)
+		}
+		var size int64
+		if reply.Frame != nil {
+			size = int64(len(reply.Frame.Data))
+		}
+		if reply.Remote {
+			remoteBytes += size
+			remoteReads[reply.Index] = remoteRead{remoteReads[reply.Index].bytes + size, reply.Err}
+		} else {
+			localBytes += size
+		}
+		return s.sendFrame(stream, message, batchesField, reply.Frame)
+	})
+	s.Metrics.Fetched(localBytes, remoteBytes)
+	for i, read := range remoteReads {
+		s.countRemoteRead(ctx, parsed.Partitions[i].Partition, read.bytes, read.err)
+	}
+	if cut && parsed.MaxBytes == serverMost {
+		s.Metrics.Capped()
+	}
+	return err
+}
+
+func parseFetch(request *pb.FetchRequest, serverMost int64) (fetch.Request, error) {
+	parsed := fetch.Request{
+		MaxBytes: min(cmp.Or(request.MaxBytes, serverMost), serverMost),
+		MinBytes: max(request.GetMinBytes(), 1),
+		MaxWait:  time.Duration(min(request.GetMaxWaitMs(), maxFetchWait.Milliseconds())) * time.Millisecond,
+	}
+	if request.MinBytes != nil && *request.MinBytes == 0 {
+		parsed.MaxWait = 0
+	}
+	if n := len(request.Partitions); n == 0 || n > maxFetchPartitions {
+		return parsed, errkind.Invalid.Errorf("partitions has %d entries: want 1 to %d", n, maxFetchPartitions)
+	}
+	if request.MaxBytes < 0 || request.GetMinBytes() < 0 || request.GetMaxWaitMs() < 0 {
+		return parsed, errkind.Invalid.Errorf("max_bytes %d, min_bytes %d and max_wait_ms %d: want 0 or more", request.MaxBytes, request.GetMinBytes(), request.GetMaxWaitMs())
+	}
+	seen := make(map[ids.Partition]bool, len(request.Partitions))
+	for i, given := range request.Partitions {
+		p, err := parsePartition(given)
+		if err == nil && given.MaxBytes < 0 {
+			err = errkind.Invalid.Errorf("max_bytes %d: want 0 or more", given.MaxBytes)
+		} else if err == nil && seen[p.Name()] {
+			err = errkind.Invalid.Errorf("%s is named twice", p)
+		}
+		if err != nil {
+			return parsed, fmt.Errorf("partitions[%d]: %w", i, err)
+		}
+		seen[p.Name()] = true
+		parsed.Partitions = append(parsed.Partitions, fetch.Partition{Partition: p, Offset: given.Offset, MaxBytes: cmp.Or(given.MaxBytes, math.MaxInt64)})
+	}
+	return parsed, nil
+}

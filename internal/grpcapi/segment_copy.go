@@ -1,0 +1,188 @@
+package grpcapi
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/partitiondir"
+	"github.com/tiercel/tiercel/internal/segment"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+const progressInterval = time.Second
+
+func (s segmentService) CopySegment(request *pb.CopySegmentRequest, stream pb.SegmentService_CopySegmentServer) error {
+	ctx, cancel := s.untilShutdown(stream.Context())
+	defer cancel()
+	files, err := partitiondir.Open(partitiondir.Under(s.Settings.Config().SegmentRoots), request.LogPath, request.Metadata, request.Indexes)
+	if err != nil {
+		return err
+	}
+	defer files.Close()
+	if err := checkSizes(ctx, files.Metadata); err != nil {
+		return err
+	}
+	var (
+		done     atomic.Int64
+		m        *pb.RemoteLogSegmentMetadata
+		finished = make(chan struct{})
+		total    = files.Metadata.SegmentSizeInBytes
+	)
+	go func() {
+		defer close(finished)
+		m, err = s.Tier.Copy(ctx, files.Source(), &done)
+	}()
+	for ticks := time.Tick(progressInterval); ; {
+		select {
+		case <-finished:
+			if err != nil {
+				return err
+			}
+			return stream.Send(&pb.CopySegmentResponse{BytesDone: total, BytesTotal: total, Metadata: m})
+		case <-ticks:
+			if stream.Send(&pb.CopySegmentResponse{BytesDone: min(done.Load(), total), BytesTotal: total}) != nil {
+				cancel()
+			}
+		}
+	}
+}
+
+func (s segmentService) UploadSegment(stream pb.SegmentService_UploadSegmentServer) error {
+	ctx, cancel := s.untilShutdown(stream.Context())
+	defer cancel()
+	in := receive(ctx, stream, s.Settings.Config().ClientStallTimeout)
+	first, err := in.next()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	src := &segment.Source{Name: "the upload", Metadata: first.GetMetadata(), Stream: in}
+	if src.Metadata == nil {
+		return errkind.Invalid.Errorf("metadata is missing: it must be the first message")
+	}
+	if _, err := src.Check(); err != nil {
+		return err
+	}
+	if err := errors.Join(s.Tier.Catalog.Writable(), checkSizes(ctx, src.Metadata)); err != nil {
+		return err
+	}
+	spools := map[pb.IndexType]*segment.Spool{}
+	defer func() {
+		for _, spool := range spools {
+			spool.Close()
+		}
+	}()
+	if err := in.spoolIndexes(spools, s.SpoolDir); err != nil {
+		return err
+	}
+	for kind, spool := range spools {
+		src.Indexes = append(src.Indexes, segment.Index{Type: kind, Data: spool.Content()})
+	}
+	slices.SortFunc(src.Indexes, func(a, b segment.Index) int { return int(a.Type - b.Type) })
+	m, err := s.Tier.Copy(ctx, src, new(atomic.Int64))
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(&pb.UploadSegmentResponse{Metadata: m})
+}
+
+// incoming reads an upload. gRPC's Recv has no timeout, so a goroutine makes the
+// calls, and ends with the stream.
+type incoming struct {
+	ctx      context.Context
+	timeout  time.Duration
+	messages chan *pb.UploadSegmentRequest
+	// err is set before messages is closed.
+	err  error
+	data []byte
+}
+
+func receive(ctx context.Context, stream pb.SegmentService_UploadSegmentServer, timeout time.Duration) *incoming {
+	in := &incoming{ctx: ctx, timeout: timeout, messages: make(chan *pb.UploadSegmentRequest)}
+	go func() {
+		for {
+			message, err := stream.Recv()
+			if err != nil {
+				in.err = err
+				close(in.messages)
+				return
+			}
+			select {
+			case in.messages <- message:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return in
+}
+
+func (in *incoming) next() (*pb.UploadSegmentRequest, error) {
+	select {
+	case message, more := <-in.messages:
+		if !more {
+			return nil, in.err
+		}
+		return message, nil
+	case <-in.ctx.Done():
+		return nil, context.Cause(in.ctx)
+	case <-time.After(in.timeout):
+		return nil, errkind.Unavailable.Errorf("the client has sent nothing for %v (client.stall.timeout.ms)", in.timeout)
+	}
+}
+
+// spoolIndexes reads up to the log's first bytes.
+func (in *incoming) spoolIndexes(spools map[pb.IndexType]*segment.Spool, dir string) error {
+	for total := int64(0); ; {
+		message, err := in.next()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		index := message.GetIndex()
+		if index == nil {
+			return in.takeData(message)
+		}
+		if err := segment.CheckIndexType(index.Type); err != nil {
+			return err
+		}
+		if total += int64(len(index.Data)); total > segment.MaxIndexesBytes {
+			return errkind.Invalid.Errorf("index: the limit is %d bytes in all", segment.MaxIndexesBytes)
+		}
+		if spools[index.Type] == nil {
+			spools[index.Type] = segment.NewSpool(dir)
+		}
+		if _, err := spools[index.Type].Write(index.Data); err != nil {
+			return err
+		}
+	}
+}
+
+func (in *incoming) takeData(message *pb.UploadSegmentRequest) error {
+	if message.GetMetadata() != nil || message.GetIndex() != nil {
+		return errkind.Invalid.Errorf("the messages are out of order: want metadata once, then each index, then data")
+	}
+	in.data = message.GetData()
+	return nil
+}
+
+// Read returns the log's bytes.
+func (in *incoming) Read(p []byte) (int, error) {
+	for len(in.data) == 0 {
+		message, err := in.next()
+		if err == nil {
+			err = in.takeData(message)
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	n := copy(p, in.data)
+	in.data = in.data[n:]
+	return n, nil
+}

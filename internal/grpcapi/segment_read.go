@@ -1,0 +1,99 @@
+package grpcapi
+
+import (
+	"context"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/tiercel/tiercel/internal/cache"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/segment"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.SegmentService_ReadSegmentServer) error {
+	if request.StartPosition < 0 || request.GetLength() < 0 {
+		return errkind.Invalid.Errorf("start_position %d and length %d: want 0 or more", request.StartPosition, request.GetLength())
+	}
+	return s.readRemote(stream.Context(), request.SegmentId, func(stored *cache.Segment) (int64, error) {
+		start := request.StartPosition
+		if start > stored.Size {
+			return 0, errkind.OutOfRange.Errorf("start_position %d is outside the segment, whose range is 0 to %d", start, stored.Size)
+		}
+		length := stored.Size - start
+		if request.Length != nil {
+			length = min(length, *request.Length)
+		}
+		if most := s.Settings.Config().FetchMaxBytes; length > most {
+			length = most
+			s.Metrics.Capped()
+		}
+		end := start + length
+		last := &pb.ReadSegmentResponse{NextPosition: &end, SegmentSizeInBytes: &stored.Size}
+		if length == 0 {
+			return 0, stream.Send(last)
+		}
+		return length, s.sendRange(stream, stored.Log(stream.Context(), start, end), start, end, &pb.ReadSegmentResponse{}, last)
+	})
+}
+
+func (s segmentService) ReadIndex(request *pb.ReadIndexRequest, stream pb.SegmentService_ReadIndexServer) error {
+	if err := segment.CheckIndexType(request.Type); err != nil {
+		return err
+	}
+	return s.readRemote(stream.Context(), request.SegmentId, func(stored *cache.Segment) (int64, error) {
+		index, err := stored.Index(stream.Context(), request.Type)
+		if err != nil {
+			return 0, err
+		}
+		return index.Size(), s.sendRange(stream, index, 0, index.Size(), &pb.ReadIndexResponse{}, &pb.ReadIndexResponse{})
+	})
+}
+
+func (s segmentService) readRemote(ctx context.Context, given *pb.RemoteLogSegmentId, read func(*cache.Segment) (bytes int64, _ error)) error {
+	id, err := parseSegmentID(given)
+	if err != nil {
+		return err
+	}
+	stored, err := s.Tier.Open(ctx, id)
+	if err == nil && declaresMaxSize(ctx) {
+		err = checkSizes(ctx, stored.Metadata())
+	}
+	var bytes int64
+	if err == nil {
+		bytes, err = read(stored)
+	}
+	s.countRemoteRead(ctx, id.Partition, bytes, err)
+	return err
+}
+
+// countRemoteRead leaves out what a client asked for wrongly, or gave up on:
+// Kafka does both all the time.
+func (s *Server) countRemoteRead(ctx context.Context, p ids.Partition, bytes int64, err error) {
+	if errkind.NotFound.Has(err) || errkind.OutOfRange.Has(err) {
+		return
+	}
+	if err != nil && ctx.Err() != nil {
+		err = context.Canceled
+	}
+	s.Metrics.ReadRemote(p.Topic, bytes, err)
+}
+
+func (s segmentService) sendRange(stream grpc.ServerStream, from *cache.Cursor, position, end int64, message, last proto.Message) error {
+	for position < end {
+		frame := s.Budget.NewFrame(end - position)
+		if _, err := from.ReadAt(frame.Data, position); err != nil {
+			frame.Free()
+			return err
+		}
+		if position += int64(len(frame.Data)); position == end {
+			message = last
+		}
+		if err := s.sendFrame(stream, message, dataField, frame); err != nil {
+			return err
+		}
+	}
+	return nil
+}

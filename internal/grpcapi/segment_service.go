@@ -1,0 +1,150 @@
+package grpcapi
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/metadata"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+type segmentService struct {
+	pb.UnimplementedSegmentServiceServer
+	*Server
+}
+
+type partitionRequest interface {
+	GetTopic() string
+	GetTopicId() string
+	GetPartition() int32
+}
+
+func parsePartition(request partitionRequest) (ids.Partition, error) {
+	return ids.ParsePartition(request.GetTopic(), request.GetTopicId(), request.GetPartition())
+}
+
+func parseSegmentID(id *pb.RemoteLogSegmentId) (ids.SegmentID, error) {
+	parsed, err := ids.ParseSegmentID(id)
+	if err != nil {
+		return parsed, fmt.Errorf("segment_id: %w", err)
+	}
+	return parsed, nil
+}
+
+func (s segmentService) GetSegment(ctx context.Context, request *pb.GetSegmentRequest) (*pb.GetSegmentResponse, error) {
+	id, err := parseSegmentID(request.SegmentId)
+	if err != nil {
+		return nil, err
+	}
+	m, err := s.Tier.Catalog.Get(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	return &pb.GetSegmentResponse{Metadata: m}, checkSizes(ctx, m)
+}
+
+func (s segmentService) DeleteSegment(ctx context.Context, request *pb.DeleteSegmentRequest) (*pb.DeleteSegmentResponse, error) {
+	id, err := parseSegmentID(request.SegmentId)
+	if err != nil {
+		return nil, err
+	}
+	m, err := s.Tier.Delete(ctx, id, func(m *pb.RemoteLogSegmentMetadata) error { return checkSizes(ctx, m) })
+	return &pb.DeleteSegmentResponse{Metadata: m}, err
+}
+
+func (s segmentService) ListSegments(ctx context.Context, request *pb.ListSegmentsRequest) (*pb.ListSegmentsResponse, error) {
+	query := metadata.Query{Topic: request.Topic, Partition: request.Partition, LeaderEpoch: request.LeaderEpoch}
+	var err error
+	if query.Limit, query.After, err = parsePage(segmentsToken, request); err != nil {
+		return nil, err
+	}
+	if request.GetLeaderEpoch() < 0 {
+		return nil, errkind.Invalid.Errorf("leader_epoch %d: want 0 or more", request.GetLeaderEpoch())
+	}
+	if request.Topic != "" {
+		p, err := parsePartition(request)
+		if err != nil {
+			return nil, err
+		}
+		if !p.TopicID.IsZero() {
+			query.TopicID = p.TopicID.String()
+		}
+	} else if request.Partition != nil || request.TopicId != "" {
+		return nil, errkind.Invalid.Errorf("topic is missing: partition and topic_id need it")
+	}
+	page, err := s.Tier.Catalog.List(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	reply := &pb.ListSegmentsResponse{NextPageToken: encodeToken(segmentsToken, page.Next)}
+	for _, segment := range page.Segments {
+		reply.Segments = append(reply.Segments, segment.Metadata)
+	}
+	return reply, checkSizes(ctx, reply.Segments...)
+}
+
+func (s segmentService) FindSegment(ctx context.Context, request *pb.FindSegmentRequest) (*pb.FindSegmentResponse, error) {
+	p, err := parsePartition(request)
+	if err != nil {
+		return nil, err
+	}
+	if request.Offset < 0 || request.GetLeaderEpoch() < 0 {
+		return nil, errkind.Invalid.Errorf("offset %d and leader_epoch %d: want 0 or more", request.Offset, request.GetLeaderEpoch())
+	}
+	m, err := s.Tier.Catalog.Find(ctx, s.preferHosted(p), request.Offset, request.LeaderEpoch)
+	if err != nil {
+		return nil, err
+	}
+	return &pb.FindSegmentResponse{Metadata: m}, checkSizes(ctx, m)
+}
+
+func (s segmentService) DescribePartition(ctx context.Context, request *pb.DescribePartitionRequest) (*pb.DescribePartitionResponse, error) {
+	p, err := parsePartition(request)
+	if err != nil {
+		return nil, err
+	}
+	d, err := s.Tier.Catalog.Describe(ctx, s.preferHosted(p))
+	if err != nil {
+		return nil, err
+	}
+	reply := &pb.DescribePartitionResponse{TopicId: d.Partition.TopicID, SizeInBytes: d.Bytes, SegmentCount: d.Segments, HighestOffsetByEpoch: map[int32]int64{}}
+	if d.Segments > 0 {
+		reply.StartOffset, reply.EndOffset = new(d.View.Start), new(d.View.End-1)
+	}
+	for _, epoch := range d.Epochs {
+		reply.HighestOffsetByEpoch[epoch.Epoch] = epoch.HighestOffset
+	}
+	return reply, nil
+}
+
+// preferHosted gives a partition without a topic id that of the log hosted here.
+func (s *Server) preferHosted(p ids.Partition) ids.Partition {
+	if l, _ := s.Logs.Hosted(p); l != nil {
+		return l.Partition
+	}
+	return p
+}
+
+func (s segmentService) DeletePartition(ctx context.Context, request *pb.DeletePartitionRequest) (*pb.DeletePartitionResponse, error) {
+	p, err := parsePartition(request)
+	if err != nil {
+		return nil, err
+	}
+	if p.TopicID.IsZero() {
+		return nil, errkind.Invalid.Errorf("topic_id is missing: DeletePartition always needs it")
+	}
+	handedIn, err := s.Tier.Catalog.Recorded(p, false)
+	if err != nil {
+		return nil, err
+	}
+	hosted, err := s.Tier.Catalog.Recorded(p, true)
+	if err != nil {
+		return nil, err
+	}
+	if l, _ := s.Logs.Hosted(p); handedIn.Records == 0 && (l != nil || hosted.Segments > 0) {
+		return nil, errkind.Precondition.Errorf("%s is a hosted log: use DeleteLog", p)
+	}
+	return &pb.DeletePartitionResponse{}, s.Tier.DeletePartition(ctx, p, false)
+}

@@ -1,0 +1,20 @@
+package grpcapi
+
+import (
+	"net"
+
+	"golang.org/x/sys/unix"
+)
+
+// unpace turns congestion control down to the simplest on a connection that
+// never leaves the machine. BBR would set a timer for every packet.
+func unpace(conn net.Conn) {
+	tcp, ok := conn.(*net.TCPConn)
+	if !ok || !tcp.RemoteAddr().(*net.TCPAddr).IP.IsLoopback() {
+		return
+	}
+	if raw, err := tcp.SyscallConn(); err == nil {
+		// Reno is always built in and allowed. A failure costs only speed.
+		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+	}
+}

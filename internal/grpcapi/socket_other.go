@@ -1,0 +1,7 @@
+//go:build !linux
+
+package grpcapi
+
+import "net"
+
+func unpace(net.Conn) {}

@@ -1,0 +1,284 @@
+package catalog
+
+import (
+	"context"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
+	"github.com/tiercel/tiercel/metadata"
+	"github.com/tiercel/tiercel/store"
+)
+
+// crawl compares the segments under a prefix with the metadata, a page at a time.
+type crawl struct {
+	catalog *Catalog
+	prefix  string
+	walk    *segment.Walk
+	// after is the last directory that has been compared.
+	after string
+	// page was listed, and could not be compared yet.
+	page   []segment.Objects
+	listed bool
+}
+
+func (c *Catalog) newCrawl(prefix string) *crawl {
+	return &crawl{catalog: c, prefix: prefix, walk: segment.NewWalk(c.bucket, prefix), after: prefix}
+}
+
+func (w *crawl) done() bool { return w.walk.Done() && !w.listed }
+
+// step may be called again after an error.
+func (w *crawl) step(ctx context.Context) (err error) {
+	if !w.listed {
+		if w.page, err = w.walk.Next(ctx); err != nil {
+			return err
+		}
+		w.listed = true
+	}
+	through := w.after
+	if w.walk.Done() {
+		through = w.prefix + "\xff"
+	} else if len(w.page) > 0 {
+		through = w.page[len(w.page)-1].ID.Dir()
+	}
+	if err := w.catalog.compare(ctx, w.page, w.after, through); err != nil {
+		return err
+	}
+	w.after, w.listed = through, false
+	return nil
+}
+
+// toEnd returns how many pages it took.
+func (w *crawl) toEnd(ctx context.Context) (pages int, err error) {
+	for ; err == nil && !w.done(); pages++ {
+		err = w.step(ctx)
+	}
+	return pages, err
+}
+
+// compare only picks the segments that look different. The listing may be out of
+// date by now, so each is looked at again in its turn.
+func (c *Catalog) compare(ctx context.Context, page []segment.Objects, after, through string) error {
+	known, err := c.meta.States(after, through)
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	for id := range c.unreadable {
+		if dir := id.Dir(); dir > after && dir <= through {
+			known[dir] = metadata.CopyFinished
+		}
+	}
+	c.mu.Unlock()
+	var differing []segment.Objects
+	for _, found := range page {
+		state := known[found.ID.Dir()]
+		delete(known, found.ID.Dir())
+		// A copy of ours that a delete has crossed publishes a manifest for a moment.
+		unfinished := state == metadata.CopyStarted && !found.Whole()
+		disagrees := found.Published() != (state == metadata.CopyFinished) && !unfinished
+		if state != metadata.DeleteStarted && (disagrees || found.Deleting() || c.marked(found) || c.isUnreadable(found.ID)) {
+			differing = append(differing, found)
+		}
+	}
+	for dir, state := range known {
+		if id, ok := ids.ParseDir(dir); ok && state == metadata.CopyFinished {
+			differing = append(differing, segment.Objects{ID: id})
+		}
+	}
+	return storeclient.InParallel(differing, func(found segment.Objects) error {
+		return c.WhenIdle(ctx, found.ID, func(record metadata.Segment) error {
+			if found.Deleting() {
+				return c.finishOthersDelete(ctx, found.ID)
+			}
+			if c.marked(found) {
+				if err := c.options.Uploader.Unmark(ctx, found.ID); err != nil {
+					c.options.Log.Debug("a marker is left for a later pass", "error", err)
+				}
+			}
+			_, err := c.index(ctx, found.ID, record)
+			if errkind.NotFound.Has(err) || c.isUnreadable(found.ID) {
+				return nil
+			}
+			return err
+		})
+	})
+}
+
+func (c *Catalog) marked(found segment.Objects) bool {
+	return !c.options.ReadOnly && c.options.Uploader.Marked(found)
+}
+
+func (c *Catalog) isUnreadable(id ids.SegmentID) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.unreadable[id] != nil
+}
+
+// WhenIdle runs work in a segment's turn, unless this sidecar is copying or
+// deleting it, which will set its record right.
+func (c *Catalog) WhenIdle(ctx context.Context, id ids.SegmentID, work func(metadata.Segment) error) error {
+	if c.options.Writer != nil && c.options.Writer.Copying(id) {
+		return nil
+	}
+	release, err := c.locks.Lock(ctx, id)
+	if err != nil {
+		return err
+	}
+	defer release()
+	record, err := c.Record(id)
+	if err != nil || record.Metadata.GetState() == metadata.DeleteStarted {
+		return err
+	}
+	return work(record)
+}
+
+// index makes the record agree with the manifest, and returns it. It needs the
+// segment's turn.
+func (c *Catalog) index(ctx context.Context, id ids.SegmentID, record metadata.Segment) (metadata.Segment, error) {
+	m, err := segment.ReadManifest(ctx, c.bucket, id)
+	switch {
+	case err == nil:
+		found := RecordOf(m)
+		if proto.Equal(found.Metadata, record.Metadata) {
+			c.noteUnreadable(id, nil)
+			return found, nil
+		}
+		return found, c.Move(found)
+	case errkind.NotFound.Has(err) && record.Metadata.GetState() == metadata.CopyStarted:
+		return record, nil
+	case errkind.NotFound.Has(err):
+		if forgetErr := c.Forget(id); forgetErr != nil {
+			return record, forgetErr
+		}
+	case errkind.DataLoss.Has(err) || errkind.Precondition.Has(err):
+		c.noteUnreadable(id, err)
+	}
+	return record, err
+}
+
+// finishOthersDelete goes on with a delete that may have lost its sidecar. The
+// segment is hidden even if the store refuses.
+func (c *Catalog) finishOthersDelete(ctx context.Context, id ids.SegmentID) error {
+	if c.options.ReadOnly {
+		return c.Forget(id)
+	}
+	removed, err := c.options.Uploader.Collect(ctx, id)
+	if err != nil {
+		c.options.Log.Warn("an interrupted delete could not be finished", "segment", id.String(), "error", err)
+	} else if !removed {
+		return nil
+	}
+	return c.Forget(id)
+}
+
+// Refresh rebuilds the metadata if it is incomplete, and otherwise goes on with
+// an endless crawl of the bucket.
+func (c *Catalog) Refresh(ctx context.Context) error {
+	if err := c.Ready(ctx); err != nil {
+		return err
+	}
+	if !c.meta.Complete() {
+		_, err := c.catchUp(ctx, scope{}, current)
+		return err
+	}
+	if c.crawl == nil || c.crawl.done() {
+		c.crawl = c.newCrawl("")
+	}
+	for i := 0; i < c.options.RefreshPages && !c.crawl.done(); i++ {
+		if err := c.crawl.step(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// crawlAll reads the whole bucket. After a rebuild it also finishes the deletes
+// of hosted logs, whose intents were lost with the old metadata.
+func (c *Catalog) crawlAll(ctx context.Context) (int, error) {
+	generation, complete := c.meta.Generation(), c.meta.Complete()
+	pages, err := c.newCrawl("").toEnd(ctx)
+	if err != nil || complete {
+		return pages, err
+	}
+	keys, err := c.meta.Partitions("")
+	if err != nil {
+		return pages, err
+	}
+	err = storeclient.InParallel(keys, func(key metadata.Partition) error {
+		if !key.Hosted {
+			return nil
+		}
+		_, err := c.readStateAndReap(ctx, PartitionOf(key).Name())
+		if errkind.DataLoss.Has(err) || errkind.Precondition.Has(err) {
+			return nil // Whoever asks about that log is told.
+		}
+		return err
+	})
+	if err != nil {
+		return pages, err
+	}
+	return pages, c.Write(func() error { return c.meta.SetComplete(generation) })
+}
+
+// crawlPartition reads one partition of every topic that has had its name.
+func (c *Catalog) crawlPartition(ctx context.Context, name ids.Partition) (state *LogState, pages int, err error) {
+	dirs, err := c.listDirs(ctx, name.Topic+"/")
+	if err != nil {
+		return nil, 0, err
+	}
+	keys, err := c.meta.Partitions(name.Topic)
+	if err != nil {
+		return nil, 0, err
+	}
+	topicIDs, anyHosted := map[ids.ID]bool{}, false
+	for _, key := range keys {
+		if key.Number == name.Number {
+			topicIDs[PartitionOf(key).TopicID] = true
+		}
+	}
+	for _, dir := range dirs {
+		if id, err := ids.ParseID(dir); err == nil {
+			topicIDs[id] = true
+		}
+		anyHosted = anyHosted || dir == hostedDir
+	}
+	for id := range topicIDs {
+		n, err := c.newCrawl(ids.Partition{Topic: name.Topic, TopicID: id, Number: name.Number}.Prefix()).toEnd(ctx)
+		if pages += n; err != nil {
+			return nil, pages, err
+		}
+	}
+	if anyHosted {
+		state, err = c.readStateAndReap(ctx, name)
+	}
+	return state, pages, err
+}
+
+// listDirs returns the names of the directories right below prefix.
+func (c *Catalog) listDirs(ctx context.Context, prefix string) (names []string, err error) {
+	err = c.listAll(ctx, prefix, func(listing store.Listing) {
+		for _, dir := range listing.Prefixes {
+			names = append(names, strings.TrimSuffix(strings.TrimPrefix(dir, prefix), "/"))
+		}
+	})
+	return names, err
+}
+
+func (c *Catalog) listAll(ctx context.Context, prefix string, each func(store.Listing)) error {
+	for request := (store.ListRequest{Prefix: prefix, Shallow: true}); ; {
+		listing, err := c.bucket.List(ctx, request)
+		if err != nil {
+			return err
+		}
+		if each(listing); listing.Next == "" {
+			return nil
+		}
+		request.Token = listing.Next
+	}
+}

@@ -1,0 +1,121 @@
+package catalog
+
+import (
+	"errors"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/metadata"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
+)
+
+// KeyOf returns the key under which the metadata store has a partition.
+func KeyOf(p ids.Partition, hosted bool) metadata.Partition {
+	return metadata.Partition{Topic: p.Topic, TopicID: p.TopicID.String(), Number: p.Number, Hosted: hosted}
+}
+
+// PartitionOf is the inverse of KeyOf. The metadata store takes only ids that parse.
+func PartitionOf(key metadata.Partition) ids.Partition {
+	p, _ := ids.ParsePartition(key.Topic, key.TopicID, key.Number)
+	return p
+}
+
+// IDOf returns a record's id. The metadata store takes only ids that parse.
+func IDOf(record metadata.Segment) ids.SegmentID {
+	id, _ := ids.ParseSegmentID(record.Metadata.RemoteLogSegmentId)
+	return id
+}
+
+// RecordOf returns the record of a published segment.
+func RecordOf(m *segment.Manifest) metadata.Segment {
+	record := metadata.Segment{Metadata: m.Metadata(), Hosted: m.Owner == segment.OwnerHosted, Compacted: m.Compacted, MaxBatchBytes: m.MaxBatchBytes}
+	if m.EpochBefore != nil {
+		record.EpochBefore, record.EpochBeforeEnd = m.EpochBefore.Epoch, m.EpochBefore.Offset
+	}
+	return record
+}
+
+// InState returns a copy of record that has just entered a state.
+func InState(record metadata.Segment, state pb.RemoteLogSegmentState) metadata.Segment {
+	record.Metadata = proto.CloneOf(record.Metadata)
+	record.Metadata.State, record.Metadata.EventTimestampMs = state, time.Now().UnixMilli()
+	return record
+}
+
+// Write makes a write to the metadata store.
+func (c *Catalog) Write(write func() error) error {
+	if c.options.AroundWrite != nil {
+		return c.options.AroundWrite(write)
+	}
+	return write()
+}
+
+// Record returns a segment with nil Metadata if there is none.
+func (c *Catalog) Record(id ids.SegmentID) (metadata.Segment, error) {
+	record, err := c.meta.Get(id.Proto())
+	if errors.Is(err, metadata.ErrNotFound) {
+		return metadata.Segment{}, nil
+	}
+	return record, err
+}
+
+// Move takes a segment to the state in next by way of those that Kafka's state
+// machine puts between. The caller has the segment's turn.
+func (c *Catalog) Move(next metadata.Segment) error {
+	id := IDOf(next)
+	old, err := c.Record(id)
+	if err != nil {
+		return err
+	}
+	var steps []metadata.Segment
+	switch to := next.Metadata.State; {
+	case old.Metadata == nil && (to == metadata.CopyFinished || to == metadata.DeleteStarted):
+		steps = append(steps, InState(next, metadata.CopyStarted))
+	case old.Metadata != nil && to == metadata.DeleteFinished:
+		steps = append(steps, InState(next, metadata.DeleteStarted))
+	}
+	if old.Metadata != nil || next.Metadata.State != metadata.DeleteFinished {
+		if err := c.Write(func() error { return c.meta.Put(append(steps, next)...) }); err != nil {
+			return err
+		}
+	}
+	if c.options.Writer != nil {
+		c.options.Writer.RecordChanged(id)
+	}
+	c.noteUnreadable(id, nil)
+	return nil
+}
+
+// Forget drops the record of a segment that the bucket does not have.
+func (c *Catalog) Forget(id ids.SegmentID) error {
+	return c.Move(metadata.Segment{Metadata: &pb.RemoteLogSegmentMetadata{RemoteLogSegmentId: id.Proto(), State: metadata.DeleteFinished}})
+}
+
+func (c *Catalog) noteUnreadable(id ids.SegmentID, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil {
+		delete(c.unreadable, id)
+		return
+	}
+	if c.unreadable[id] == nil {
+		c.options.Log.Error("a segment cannot be indexed", "error", err)
+	}
+	c.unreadable[id] = err
+}
+
+// Unreadable says why "no such offset" would not be an honest answer for p, whose
+// topic id may be zero.
+func (c *Catalog) Unreadable(p ids.Partition) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for id, err := range c.unreadable {
+		if id.Partition == p || id.Name() == p {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,238 @@
+package catalog
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/metadata"
+)
+
+// View is a partition's remote segments as one log.
+type View struct {
+	Partition ids.Partition
+	Hosted    bool
+	// History is the epochs that survived. Records of others are not in the log.
+	History ids.History
+	// Start is the first offset, and End the one after the last.
+	Start, End int64
+	// Compacted is true if offsets that no segment holds are no sign of loss.
+	Compacted bool
+}
+
+// HostedView is the view that a hosted log's state describes.
+func HostedView(name ids.Partition, state *LogState) View {
+	name.TopicID = state.TopicID
+	return View{Partition: name, Hosted: true, History: state.Epochs, Start: state.StartOffset, End: max(state.HighestTieredOffset+1, state.StartOffset)}
+}
+
+// Place is where a run of offsets lies.
+type Place struct {
+	metadata.Segment
+	ID ids.SegmentID
+	// From is the first offset to read here, and Until the first to read elsewhere.
+	From, Until int64
+}
+
+// Seek returns the first place at or after an offset, by the metadata alone.
+func (c *Catalog) Seek(v View, offset int64) (place Place, ok bool, err error) {
+	for i, epoch := range v.History {
+		from, end := max(offset, epoch.Offset), v.History.End(i)
+		if from >= end {
+			continue
+		}
+		found, err := c.meta.Find(KeyOf(v.Partition, v.Hosted), epoch.Epoch, from)
+		if err == nil && found.FirstOffset < end {
+			return Place{found.Segment, IDOf(found.Segment), max(from, found.FirstOffset), min(found.LastOffset+1, end)}, true, nil
+		} else if err != nil && !errors.Is(err, metadata.ErrNotFound) {
+			return place, false, err
+		}
+	}
+	return place, false, nil
+}
+
+// Locate returns the place of an offset in the view's range. It looks in the
+// bucket before it reports a hole.
+func (c *Catalog) Locate(ctx context.Context, v View, offset int64) (Place, error) {
+	place, ok, err := c.Seek(v, offset)
+	if err != nil || ok && place.From == offset {
+		return place, err
+	}
+	if _, err := c.catchUp(ctx, scopeOf(v.Partition), current); err != nil {
+		return place, err
+	}
+	if place, ok, err = c.Seek(v, offset); err != nil || ok && place.From == offset {
+		return place, err
+	}
+	if err := c.Unreadable(v.Partition); err != nil {
+		return place, err
+	}
+	summary, err := c.meta.Summary(KeyOf(v.Partition, v.Hosted))
+	if err != nil || ok && summary.Compacted && !v.Hosted {
+		return place, err
+	}
+	kind, end := errkind.OutOfRange, v.End
+	if v.Hosted {
+		kind = errkind.DataLoss
+	}
+	if ok {
+		end = place.From
+	}
+	return place, kind.Errorf("no segment under %s holds offsets %d to %d of %s, whose range is %d to %d", v.Partition.Prefix(), offset, end-1, v.Partition, v.Start, v.End)
+}
+
+// View returns the log that the bucket holds of a partition, whose topic id may
+// be zero. With toEnd the view's ends are current, or the call fails.
+func (c *Catalog) View(ctx context.Context, p ids.Partition, toEnd bool) (View, error) {
+	if !toEnd {
+		if v, err := c.view(ctx, p, indexed); !errkind.NotFound.Has(err) && c.Unreadable(p) == nil {
+			return v, err
+		}
+	}
+	return c.view(ctx, p, current)
+}
+
+func (c *Catalog) view(ctx context.Context, p ids.Partition, want freshness) (View, error) {
+	state, err := c.catchUp(ctx, scopeOf(p), want)
+	if err != nil {
+		return View{}, err
+	}
+	summary, err := c.choose(p, state)
+	switch {
+	case err != nil:
+		return View{}, err
+	case summary.Partition.Hosted && state.Live() && state.TopicID == PartitionOf(summary.Partition).TopicID:
+		return c.extend(HostedView(p, state))
+	case summary.Partition.Hosted && want != current:
+		return c.view(ctx, p, current)
+	case summary.Segments == 0:
+		return View{}, c.noPartition(p)
+	}
+	v, err := c.viewOf(summary)
+	if err == nil {
+		// An unreadable manifest may be the one that ends the log, or that shows an epoch to be lost.
+		err = c.Unreadable(v.Partition)
+	}
+	return v, err
+}
+
+// extend adds the segments whose owner has not yet recorded them in its state.
+func (c *Catalog) extend(v View) (View, error) {
+	for {
+		place, ok, err := c.Seek(v, v.End)
+		if err != nil || !ok || place.From != v.End {
+			return v, err
+		}
+		v.End = place.Until
+	}
+}
+
+func (c *Catalog) viewOf(summary *metadata.Summary) (View, error) {
+	v := View{Partition: PartitionOf(summary.Partition), Hosted: summary.Partition.Hosted, History: survivors(summary.Epochs), Compacted: summary.Compacted}
+	first, ok, err := c.Seek(v, 0)
+	if err != nil || !ok {
+		return v, err
+	}
+	last, err := c.meta.Last(summary.Partition, v.History[len(v.History)-1].Epoch)
+	if errors.Is(err, metadata.ErrNotFound) {
+		err = errkind.Unavailable.Errorf("the segments of %s are being deleted", v.Partition)
+	}
+	v.Start, v.End = first.From, last.LastOffset+1
+	return v, err
+}
+
+// survivors walks back from the newest epoch. Where no segment says which epoch
+// came before, it takes one that ends just there, or else the latest.
+func survivors(epochs []metadata.Epoch) ids.History {
+	var history ids.History
+	at := len(epochs) - 1
+	for at >= 0 && epochs[at].Segments == 0 {
+		at--
+	}
+	for at >= 0 {
+		now, latest, meeting := epochs[at], -1, -1
+		history = append(history, ids.EpochStart{Epoch: now.Epoch, Offset: now.StartOffset})
+		for i := at - 1; i >= 0 && meeting < 0; i-- {
+			if e := epochs[i]; e.StartOffset < now.StartOffset && (now.Before < 0 || e.Epoch <= now.Before) {
+				if latest = max(latest, i); e.Epoch == now.Before || e.HighestOffset+1 == now.StartOffset {
+					meeting = i
+				}
+			}
+		}
+		if at = meeting; meeting < 0 {
+			at = latest
+		}
+	}
+	slices.Reverse(history)
+	return history
+}
+
+// choose picks among the topics that have had a partition's name.
+func (c *Catalog) choose(p ids.Partition, state *LogState) (*metadata.Summary, error) {
+	keys := []metadata.Partition{KeyOf(p, false), KeyOf(p, true)}
+	if p.TopicID.IsZero() {
+		var err error
+		if keys, err = c.meta.Partitions(p.Topic); err != nil {
+			return nil, err
+		}
+	}
+	var live metadata.Partition
+	if state.Live() && (p.TopicID.IsZero() || p.TopicID == state.TopicID) {
+		live = KeyOf(ids.Partition{Topic: p.Topic, TopicID: state.TopicID, Number: p.Number}, true)
+		keys = append(keys, live)
+	}
+	byID := map[string]*metadata.Summary{}
+	var topicIDs []string
+	var emptied *metadata.Summary
+	for _, key := range keys {
+		if key.Number != p.Number || key.Hosted && state.HasDeleted(PartitionOf(key).TopicID) {
+			continue
+		}
+		summary, err := c.meta.Summary(key)
+		switch {
+		case err != nil:
+			return nil, err
+		case summary.Segments > 0 || key == live:
+			if byID[key.TopicID] == nil {
+				topicIDs = append(topicIDs, key.TopicID)
+			}
+			byID[key.TopicID] = summary
+		case summary.Records > 0 || len(summary.Epochs) > 0:
+			emptied = summary
+		}
+	}
+	switch {
+	case len(topicIDs) > 1:
+		return nil, errkind.Invalid.Errorf("topic_id is needed, since several topics have been named %s: give one of %v", p.Topic, topicIDs)
+	case len(topicIDs) == 1:
+		return byID[topicIDs[0]], nil
+	case emptied != nil:
+		return emptied, nil
+	}
+	return nil, c.noPartition(p)
+}
+
+func (c *Catalog) noPartition(p ids.Partition) error {
+	if err := c.Unreadable(p); err != nil {
+		return err
+	}
+	if p.TopicID.IsZero() {
+		return errkind.NotFound.Errorf("partition %s does not exist", p)
+	}
+	return errkind.NotFound.Errorf("partition %s of the topic with id %s does not exist", p, p.TopicID)
+}
+
+// Next tells the cache which segment to read ahead into.
+func (c *Catalog) Next(m *segment.Manifest) (ids.SegmentID, bool) {
+	v := View{Partition: m.SegmentID().Partition, Hosted: m.Owner == segment.OwnerHosted}
+	summary, err := c.meta.Summary(KeyOf(v.Partition, v.Hosted))
+	if err != nil {
+		return ids.SegmentID{}, false
+	}
+	v.History = survivors(summary.Epochs)
+	place, ok, _ := c.Seek(v, m.EndOffset+1)
+	return place.ID, ok && place.Metadata.StartOffset == m.EndOffset+1
+}

@@ -1,0 +1,125 @@
+package sidecar
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+
+	"github.com/gofrs/flock"
+
+	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/durable"
+	"github.com/tiercel/tiercel/internal/envelope"
+	"github.com/tiercel/tiercel/internal/fetch"
+	"github.com/tiercel/tiercel/internal/hosted"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/keyring"
+	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/metrics"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/metadata"
+)
+
+var identityFormat = envelope.Format{Name: "sidecar identity", Version: 1, MaxBytes: 4096}
+
+var readableFormats = map[string]int32{
+	"segment":      int32(segment.Format.Version),
+	"hosted_state": int32(catalog.StateFormat.Version),
+	"hosted_claim": int32(hosted.ClaimFormat.Version),
+	"identity":     int32(identityFormat.Version),
+	"metadata":     metadata.Version,
+	"settings":     config.Version,
+	"keyring":      keyring.Version,
+}
+
+// sidecar holds the parts that have been opened.
+type sidecar struct {
+	log      *slog.Logger
+	metrics  *metrics.Metrics
+	settings *config.Live
+	id       string
+	spoolDir string
+	budget   *limit.Budget
+	tier     *remote.Tier
+	logs     *hosted.Logs
+	reader   *fetch.Reader
+
+	// stopping ends when shutdown begins.
+	stopping context.Context
+	ready    atomic.Bool
+	closers  []func() error
+}
+
+func (s *sidecar) onClose(closer func() error) { s.closers = append(s.closers, closer) }
+
+func (s *sidecar) close() (err error) {
+	for _, closer := range slices.Backward(s.closers) {
+		err = errors.Join(err, closer())
+	}
+	return err
+}
+
+func (s *sidecar) open(static *config.Static, faults faults) (err error) {
+	if err := s.openDataDir(static.Config().DataDir); err != nil {
+		return fmt.Errorf("data.dir: %w", err)
+	}
+	if s.settings, err = config.OpenLive(static); err != nil {
+		return err
+	}
+	s.log.Info("settings in force", slog.Any("", s.settings))
+	if err := s.serveHTTP(); err != nil {
+		return fmt.Errorf("metrics.listen: %w", err)
+	}
+	s.budget = limit.NewBudget(s.settings.Config().MemoryBudgetBytes)
+	if err := s.openTier(faults); err != nil {
+		return err
+	}
+	if err := s.checkStore(); err != nil {
+		return err
+	}
+	if s.logs, err = hosted.Open(hosted.Options{Settings: s.settings, Tier: s.tier, SidecarID: s.id, Log: s.log}); err != nil {
+		return fmt.Errorf("log.dirs: %w", err)
+	}
+	s.onClose(s.logs.Close)
+	s.reader = &fetch.Reader{Logs: s.logs, Tier: s.tier, Budget: s.budget}
+	s.metrics.Watch(s.logs, s.tier, s.budget)
+	return nil
+}
+
+func (s *sidecar) openDataDir(dir string) error {
+	s.spoolDir = filepath.Join(dir, "spool")
+	if err := os.MkdirAll(s.spoolDir, 0o700); err != nil {
+		return err
+	}
+	lock := flock.New(filepath.Join(dir, "sidecar.lock"))
+	if locked, err := lock.TryLock(); err != nil {
+		return err
+	} else if !locked {
+		return fmt.Errorf("%q is in use by another sidecar", dir)
+	}
+	s.onClose(lock.Close)
+
+	var identity struct {
+		ID ids.ID `json:"id"`
+	}
+	path := filepath.Join(dir, "sidecar.json")
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		identity.ID = ids.NewID()
+		if text, err = identityFormat.Encode(identity); err == nil {
+			err = errors.Join(durable.WriteFile(path, text), durable.SyncDir(filepath.Dir(dir)))
+		}
+	} else if err == nil {
+		err = identityFormat.Decode(path, text, &identity)
+	}
+	s.id = identity.ID.String()
+	return err
+}

@@ -1,0 +1,115 @@
+package sidecar
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/tiercel/tiercel/internal/cache"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/keyring"
+	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
+	"github.com/tiercel/tiercel/metadata"
+	"github.com/tiercel/tiercel/store"
+)
+
+// storeCheckTimeout is how long start-up waits for a store that does not answer.
+const storeCheckTimeout = 10 * time.Second
+
+func (s *sidecar) openTier(faults faults) error {
+	c, health := s.settings.Config(), new(storeclient.Health)
+	keys, err := keyring.Open(c.Store.Keyring)
+	if err != nil {
+		return fmt.Errorf("store.encryption.keyring: %w", err)
+	}
+	options := storeclient.OptionsOf(c.Store)
+	options.Observe = func(operation string, bytes int64, took time.Duration, err error) {
+		health.Observe(err)
+		s.metrics.StoreRequest(operation, bytes, took, err)
+	}
+	opened, err := storeclient.Open(s.stopping, options)
+	if err != nil {
+		return err
+	}
+	if closer, ok := opened.(io.Closer); ok {
+		s.onClose(closer.Close)
+	}
+	objects := opened
+	if faults.wrapBucket != nil {
+		objects = faults.wrapBucket(opened)
+	}
+
+	// The default store moves with data.dir, and is then still the same.
+	source := strings.TrimRight(c.Store.URL, "/")
+	if c.Store.URL == "file://"+filepath.Join(c.DataDir, "remote") {
+		source = "default"
+	}
+	meta, err := metadata.Open(metadata.Options{Path: filepath.Join(c.DataDir, "metadata.db"), Source: source, Log: s.log})
+	if err != nil {
+		return err
+	}
+	s.onClose(meta.Close)
+
+	copyQuota, fetchQuota := new(limit.Quota), new(limit.Quota)
+	setQuotas := func() {
+		copyQuota.Set(s.settings.Config().CopyBytesPerSecond)
+		fetchQuota.Set(s.settings.Config().FetchBytesPerSecond)
+	}
+	setQuotas()
+	s.settings.OnChange(setQuotas)
+	// A copy of the disk has the same sidecar id, but is on another host or path.
+	host, _ := os.Hostname()
+	uploaderID := ids.HashID(fmt.Appendf(nil, "%q %q %q", s.id, host, c.DataDir))
+	s.tier, err = remote.New(remote.Options{
+		Options: catalog.Options{
+			Uploader: segment.Uploader{
+				Bucket: objects, Compression: c.Store.Compression, Keyring: keys, PartBytes: c.Store.PartBytes,
+				Concurrency: c.Store.UploadConcurrency, SpoolDir: s.spoolDir, Quota: copyQuota, ID: uploaderID,
+			},
+			Metadata: meta, ReadOnly: c.Store.ReadOnly, Health: health, RefreshPages: c.RefreshPages,
+			Check: func(ctx context.Context) (bool, error) {
+				report, err := storeclient.Check(ctx, opened, options)
+				if err == nil && !report.ConditionalWrites && !c.Store.ReadOnly {
+					s.log.Warn("the store lacks conditional writes, so two sidecars that write one key at the same moment are not kept apart")
+				}
+				return report.ConditionalWrites, err
+			},
+			Interval: func() time.Duration { return s.settings.Config().TaskInterval },
+			Log:      s.log, AroundWrite: faults.aroundMetadataWrite,
+		},
+		Cache: cache.Options{
+			Budget: s.budget, Quota: fetchQuota, MemoryBytes: c.CacheMemoryBytes, DiskBytes: c.CacheDiskBytes,
+			DiskDir: c.CacheDir, ReadAheadBytes: c.ReadAheadBytes,
+		},
+		CopyThreads: c.CopyThreads, OnCopy: s.metrics.Copied, OnDelete: s.metrics.Deleted,
+	})
+	if err != nil {
+		return err
+	}
+	s.onClose(func() error { s.tier.Close(); return nil })
+	return nil
+}
+
+// checkStore fails for a store that is set up wrongly, and not for one that is down.
+func (s *sidecar) checkStore() error {
+	if c := s.settings.Config().Store; c.IsDefault {
+		s.log.Warn("the store is a directory that shares the local disk, so it is no second copy: set store.url=s3://bucket/prefix for real use", "store.url", c.URL)
+	}
+	ctx, cancel := context.WithTimeout(s.stopping, storeCheckTimeout)
+	defer cancel()
+	err := s.tier.Catalog.Ready(ctx)
+	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrFull) || err != nil && ctx.Err() != nil {
+		s.log.Warn("the store is down: existing logs work, and tiering starts once it answers", "error", err)
+		return nil
+	}
+	return err
+}

@@ -1,7 +1,0 @@
-//go:build !linux
-
-package server
-
-import "net"
-
-func unpace(net.Conn) {}
