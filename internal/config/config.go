@@ -65,6 +65,7 @@ type Store struct {
 	Region            string
 	Driver            string
 	ReadOnly          bool
+	CheckRequired     bool
 	Compression       string // "none" or "zstd"
 	Keyring           string
 	CAFile            string

@@ -36,7 +36,7 @@ func TestDefaults(t *testing.T) {
 		Listen: "127.0.0.1:7405", DataDir: data, LogDirs: []string{data + "/logs"}, SegmentRoots: []string{},
 		LoggingFormat: "text", LoggingLevel: slog.LevelInfo, ShutdownTimeout: 20 * time.Second, MaxOpenFiles: 512, ClientStallTimeout: 30 * time.Second,
 		Store: Store{
-			URL: "file://" + data + "/remote", IsDefault: true, Driver: "aws", Compression: "none",
+			URL: "file://" + data + "/remote", IsDefault: true, Driver: "aws", CheckRequired: true, Compression: "none",
 			StallTimeout: time.Minute, PartBytes: 16 << 20, UploadConcurrency: 4,
 		},
 		Auth:          Auth{Read: []string{}, Write: []string{}, Admin: []string{}},

@@ -79,6 +79,9 @@ var table = []section{
 			doc: "The client library for an `s3://` store."},
 		{key: "store.read.only", def: "false", field: boolean(func(c *Config) *bool { return &c.Store.ReadOnly }),
 			doc: "No write of any kind reaches the store."},
+		{key: "store.check.required", def: "true", field: boolean(func(c *Config) *bool { return &c.Store.CheckRequired }),
+			doc: "With `true`, the sidecar exits if the start-up check finds the store set up wrongly. With `false`, it " +
+				"stays up and ready, reports the failure, and repeats the check until it passes."},
 		{key: "store.compression", def: "none", field: oneOf(func(c *Config) *string { return &c.Store.Compression }, "none", "zstd"),
 			doc: "Compresses new segments, chunk by chunk."},
 		{key: "store.encryption.keyring", field: optional(pathSyntax, func(c *Config) *string { return &c.Store.Keyring }),

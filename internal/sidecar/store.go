@@ -78,6 +78,9 @@ func (s *sidecar) openTier(faults faults) error {
 			Metadata: meta, ReadOnly: c.Store.ReadOnly, Health: health, RefreshPages: c.RefreshPages,
 			Check: func(ctx context.Context) (bool, error) {
 				report, err := storeclient.Check(ctx, opened, options)
+				if err == nil {
+					s.log.Info("the store passed its check")
+				}
 				if err == nil && !report.ConditionalWrites && !c.Store.ReadOnly {
 					s.log.Warn("the store lacks conditional writes, so two sidecars that write one key at the same moment are not kept apart")
 				}
@@ -99,17 +102,26 @@ func (s *sidecar) openTier(faults faults) error {
 	return nil
 }
 
-// checkStore fails for a store that is set up wrongly, and not for one that is down.
+// checkStore runs the start-up check. It fails only if the store is set up wrongly and store.check.required is true.
+// After any other failure, each background pass repeats the check until it passes.
 func (s *sidecar) checkStore() error {
-	if c := s.settings.Config().Store; c.IsDefault {
-		s.log.Warn("the store is a directory that shares the local disk, so it is no second copy: set store.url=s3://bucket/prefix for real use", "store.url", c.URL)
+	c := s.settings.Config().Store
+	if c.IsDefault {
+		s.log.Warn("the store is a directory that shares the local disk, so it is no second copy: "+
+			"set store.url=s3://bucket/prefix for real use", "store.url", c.URL)
 	}
 	ctx, cancel := context.WithTimeout(s.stopping, storeCheckTimeout)
 	defer cancel()
 	err := s.tier.Catalog.Ready(ctx)
-	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, store.ErrFull) || err != nil && ctx.Err() != nil {
+	switch {
+	case err == nil:
+	case errors.Is(err, store.ErrUnavailable), errors.Is(err, store.ErrFull), ctx.Err() != nil:
 		s.log.Warn("the store is down: existing logs work, and tiering starts once it answers", "error", err)
-		return nil
+	case c.CheckRequired:
+		return err
+	default:
+		s.log.Error("the store failed its check: the sidecar stays up because store.check.required is false, "+
+			"and tiering starts once the check passes", "error", err)
 	}
-	return err
+	return nil
 }
