@@ -11,8 +11,8 @@
     <maven.compiler.release>17</maven.compiler.release>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <project.build.outputTimestamp>1980-02-01T00:00:00Z</project.build.outputTimestamp>
-    <!-- The oldest supported release, so that nothing newer is used by accident. -->
-    <kafka.version>4.0.2</kafka.version>
+    <!-- The oldest supported release, so that the use of a newer API does not compile. -->
+    <kafka.version>3.9.2</kafka.version>
     <grpc.version>1.85.1</grpc.version>
     <protobuf.version>4.36.2</protobuf.version>
   </properties>
@@ -63,6 +63,12 @@
       <groupId>org.junit.jupiter</groupId>
       <artifactId>junit-jupiter</artifactId>
       <version>6.1.3</version>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId>
+      <artifactId>slf4j-simple</artifactId>
+      <version>1.7.36</version>
       <scope>test</scope>
     </dependency>
     <dependency>
@@ -123,8 +129,11 @@
         <artifactId>maven-surefire-plugin</artifactId>
         <version>3.5.4</version>
         <configuration>
-          <!-- Little direct memory, so that a buffer leaked by a cancelled read fails a test. -->
-          <argLine>-Xmx512m -XX:MaxDirectMemorySize=128m -XX:TieredStopAtLevel=1</argLine>
+          <!--
+            Direct memory is small, so that a buffer leaked by a cancelled read fails a test.
+            Host names are looked up in a file and never in DNS, so that no test leaves the machine.
+          -->
+          <argLine>-Xmx512m -XX:MaxDirectMemorySize=128m -XX:TieredStopAtLevel=1 -Djdk.net.hosts.file=target/test-hosts</argLine>
           <redirectTestOutputToFile>true</redirectTestOutputToFile>
           <systemPropertyVariables>
             <junit.jupiter.execution.timeout.default>2m</junit.jupiter.execution.timeout.default>
@@ -135,7 +144,7 @@
         <artifactId>maven-jar-plugin</artifactId>
         <version>3.4.2</version>
         <configuration>
-          <!-- Else a second build would shade the shaded jar. -->
+          <!-- Otherwise a second build would shade the shaded jar. -->
           <forceCreation>true</forceCreation>
         </configuration>
       </plugin>

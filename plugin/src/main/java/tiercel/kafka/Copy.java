@@ -30,12 +30,17 @@ final class Copy {
   private final Retry retry;
   private long bytesSent;
 
-  Copy(Sidecar sidecar, Settings settings, RemoteLogSegmentMetadata metadata, LogSegmentData data) {
+  Copy(
+      Sidecar sidecar,
+      Settings settings,
+      String work,
+      RemoteLogSegmentMetadata metadata,
+      LogSegmentData data) {
     this.sidecar = sidecar;
     this.settings = settings;
     this.metadata = metadata;
     this.data = data;
-    this.retry = new Retry(sidecar, settings.copyTimeout());
+    this.retry = new Retry(work, settings.copyTimeout());
   }
 
   /** Returns only once the segment is safe, since Kafka then deletes its own copy. */
@@ -47,7 +52,7 @@ final class Copy {
     RemoteLogSegmentMetadata stored =
         retry.run(
             () -> {
-              // On every attempt: a restarted sidecar may have lost its settings.
+              // Every attempt checks this, because a restarted sidecar may have lost its settings.
               sidecar.refuseDefaultStore(
                   settings.copyTimeout(), "Kafka would delete the only safe copy");
               return settings.sharedDisk() ? byPath() : byUpload();
@@ -55,7 +60,7 @@ final class Copy {
     if (stored.getState() != RemoteLogSegmentState.REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED
         || !stored.getRemoteLogSegmentId().equals(metadata.getRemoteLogSegmentId())
         || stored.getSegmentSizeInBytes() != metadata.getSegmentSizeInBytes()) {
-      throw Failures.broken("the call ended without saying that this segment is stored whole");
+      throw Failures.badReply("the call ended without saying that this segment is stored whole");
     }
   }
 
@@ -79,7 +84,7 @@ final class Copy {
       var last = CopySegmentResponse.getDefaultInstance();
       long movedAt = System.nanoTime();
       for (var reply = call.receive(); reply != null; reply = call.receive()) {
-        // The sidecar also reports a copy that stands still.
+        // The sidecar reports once a second, even when the copy has not advanced.
         if (reply.getBytesDone() != last.getBytesDone() || reply.hasMetadata()) {
           movedAt = System.nanoTime();
         } else if (System.nanoTime() - movedAt > settings.copyTimeout().toNanos()) {
@@ -92,7 +97,7 @@ final class Copy {
     }
   }
 
-  /** The sidecar has a working directory of its own. */
+  /** Paths must be absolute, because the sidecar's working directory is not the broker's. */
   private static String absolute(Path file) {
     return file.toAbsolutePath().toString();
   }
@@ -119,7 +124,7 @@ final class Copy {
     }
   }
 
-  /** Sends and closes source. An empty one takes one frame, so that an empty index exists. */
+  /** Sends and closes source. An empty one is sent as one empty frame, so that it is stored. */
   private void send(
       Call<UploadSegmentRequest, ?> call,
       InputStream source,

@@ -4,12 +4,16 @@ import io.grpc.Status;
 import io.grpc.StatusException;
 import java.io.IOException;
 import java.time.Duration;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
-/** What failures mean, and how they are put to the operator. */
+/** Classifies failures, and words them for the broker's log. */
 final class Failures {
+  private static final Logger LOG = LoggerFactory.getLogger(Failures.class);
+
   private Failures() {}
 
-  /** Says whether the store was away, or the sidecar stopped or died under the call. */
+  /** Says whether the store or the sidecar was unreachable, or stopped during the call. */
   static boolean isTransient(Status status) {
     return switch (status.getCode()) {
       case UNAVAILABLE, CANCELLED, ABORTED -> true;
@@ -20,8 +24,8 @@ final class Failures {
     };
   }
 
-  /** A reply that breaks the API's promises. */
-  static StatusException broken(String how) {
+  /** Returns the failure for a reply that the API does not allow. */
+  static StatusException badReply(String how) {
     return Status.INTERNAL.withDescription("bad reply: " + how).asException();
   }
 
@@ -39,16 +43,30 @@ final class Failures {
         .asException();
   }
 
-  /** Puts the cause in the message, since Kafka often logs no more than that. */
-  static String describe(String work, Exception e) {
-    String cause;
-    if (e instanceof InterruptedException) {
-      cause = "interrupted";
-    } else if (e instanceof StatusException) {
-      cause = e.getMessage() + (e.getCause() == null ? "" : " (" + e.getCause() + ")");
+  /** Logs a failure, because Kafka drops some without a word, and returns the message. */
+  static String report(String work, Throwable failure) {
+    String message = describe(work, failure);
+    if (failure instanceof RuntimeException || failure instanceof Error) {
+      LOG.error(message, failure);
     } else {
-      cause = e.toString();
+      LOG.warn(message);
     }
-    return "Tiercel cannot " + work + ": " + cause;
+    return message;
+  }
+
+  /** Puts the cause in the message, since Kafka often logs no more than that. */
+  static String describe(String work, Throwable failure) {
+    return "Tiercel cannot " + work + ": " + cause(failure);
+  }
+
+  static String cause(Throwable failure) {
+    if (failure instanceof InterruptedException) {
+      return "interrupted";
+    }
+    if (failure instanceof StatusException) {
+      String reason = failure.getCause() == null ? "" : " (" + failure.getCause() + ")";
+      return (failure.getMessage() + reason).replace("\n", "; ");
+    }
+    return failure.toString();
   }
 }

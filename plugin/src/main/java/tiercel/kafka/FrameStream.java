@@ -5,12 +5,12 @@ import io.grpc.StatusException;
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.InterruptedIOException;
-import java.time.Duration;
 import java.util.Objects;
 
 /**
- * Frames from the sidecar as a stream. Kafka takes the end of a stream for the end of the data and
- * would skip the rest, so a stream that has failed or been closed throws from then on.
+ * A stream over the sidecar's replies, each of which carries one frame of data. Kafka takes the end
+ * of a stream for the end of the data and would skip the rest, so a stream that has failed or been
+ * closed throws from then on.
  */
 final class FrameStream extends InputStream {
   /** Where frames come from. After a failure and a cancel, next goes on from the same byte. */
@@ -21,14 +21,13 @@ final class FrameStream extends InputStream {
     /** Ends the call in flight, if there is one. */
     void cancel();
 
-    /** Says that the reader, who has seen no failure, is done, and left so much of its frame. */
+    /** Called when the reader closes without a failure, leaving that many bytes of its frame. */
     default void finish(int unread) {
       cancel();
     }
   }
 
-  private final Sidecar sidecar;
-  private final Duration patience;
+  private final RetryPolicy policy;
   private final String work;
   private final Source source;
 
@@ -40,19 +39,18 @@ final class FrameStream extends InputStream {
   private boolean closed;
 
   /** False after anything was thrown, even an Error, since a frame may have gone missing. */
-  private boolean inStep = true;
+  private boolean intact = true;
 
-  private FrameStream(Sidecar sidecar, Duration patience, String work, Source source) {
-    this.sidecar = sidecar;
-    this.patience = patience;
+  private FrameStream(RetryPolicy policy, String work, Source source) {
+    this.policy = policy;
     this.work = work;
     this.source = source;
   }
 
   /** Waits for the first frame, because only the opening call can tell Kafka "not found". */
-  static InputStream open(Sidecar sidecar, Duration patience, String work, Source source)
+  static InputStream open(RetryPolicy policy, String work, Source source)
       throws StatusException, IOException, InterruptedException {
-    FrameStream stream = new FrameStream(sidecar, patience, work, source);
+    FrameStream stream = new FrameStream(policy, work, source);
     stream.advance(0);
     return stream;
   }
@@ -83,17 +81,17 @@ final class FrameStream extends InputStream {
   }
 
   private boolean fill(int wanted) throws IOException {
-    if (failure == null && (closed || !inStep)) {
-      failure = new IOException("Tiercel cannot " + work + ": the stream is closed");
+    if (failure == null && (closed || !intact)) {
+      failure = new IOException(Failures.report(work, new IOException("the stream is closed")));
     }
     if (failure == null && frame != null && used == frame.size()) {
       try {
         advance(wanted);
       } catch (InterruptedException e) {
         Thread.currentThread().interrupt();
-        failure = new InterruptedIOException(Failures.describe(work, e));
-      } catch (StatusException | IOException | RuntimeException e) {
-        failure = new IOException(Failures.describe(work, e), e);
+        failure = new InterruptedIOException(Failures.report(work, e));
+      } catch (StatusException | IOException | RuntimeException | Error e) {
+        failure = new IOException(Failures.report(work, e), e);
       }
     }
     if (failure != null) {
@@ -103,22 +101,22 @@ final class FrameStream extends InputStream {
   }
 
   private void advance(int wanted) throws StatusException, IOException, InterruptedException {
-    inStep = false;
+    intact = false;
     try {
-      frame = new Retry(sidecar, patience).run(() -> nextOrCancel(wanted));
-    } catch (InterruptedException e) {
-      // An interrupt between reads never reaches the call.
+      frame = policy.run(work, () -> nextOrCancel(wanted));
+    } catch (InterruptedException | StatusException e) {
+      // The policy may fail without making an attempt, which would leave the call open.
       source.cancel();
       throw e;
     }
     used = 0;
-    inStep = true;
+    intact = true;
   }
 
   private ByteString nextOrCancel(int wanted) throws StatusException, InterruptedException {
     try {
       return source.next(wanted);
-    } catch (StatusException | InterruptedException | RuntimeException e) {
+    } catch (StatusException | InterruptedException | RuntimeException | Error e) {
       source.cancel();
       throw e;
     }
@@ -126,8 +124,8 @@ final class FrameStream extends InputStream {
 
   @Override
   public void close() {
-    // Once the source is finished, it may be another stream's.
-    if (!closed && inStep) {
+    // A finished source may be resumed by another stream, so a second close must not touch it.
+    if (!closed && intact) {
       source.finish(available());
     } else if (!closed) {
       source.cancel();

@@ -39,7 +39,7 @@ final class IndexFrames implements FrameStream.Source {
       }
     }
     if (received < delivered) {
-      throw Failures.broken("the index shrank from " + delivered + " bytes to " + received);
+      throw Failures.badReply("the index shrank from " + delivered + " bytes to " + received);
     }
     return null;
   }

@@ -10,7 +10,7 @@ import org.apache.kafka.server.log.remote.storage.RemoteStorageManager;
 import tiercel.v1.IndexType;
 import tiercel.v1.RemoteLogSegmentId;
 
-/** Kafka's types as the sidecar's. */
+/** Converts Kafka's types to the sidecar's messages. */
 final class Messages {
   private Messages() {}
 
@@ -24,6 +24,7 @@ final class Messages {
         .build();
   }
 
+  /** Leaves out txn_idx_empty, which Kafka 3.9 lacks and the sidecar works out for itself. */
   static tiercel.v1.RemoteLogSegmentMetadata metadata(RemoteLogSegmentMetadata segment) {
     var message =
         tiercel.v1.RemoteLogSegmentMetadata.newBuilder()
@@ -34,8 +35,7 @@ final class Messages {
             .setBrokerId(segment.brokerId())
             .setEventTimestampMs(segment.eventTimestampMs())
             .putAllSegmentLeaderEpochs(segment.segmentLeaderEpochs())
-            .setSegmentSizeInBytes(segment.segmentSizeInBytes())
-            .setTxnIdxEmpty(segment.isTxnIdxEmpty());
+            .setSegmentSizeInBytes(segment.segmentSizeInBytes());
     segment
         .customMetadata()
         .ifPresent(custom -> message.setCustomMetadata(ByteString.copyFrom(custom.value())));

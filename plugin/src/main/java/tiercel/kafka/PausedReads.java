@@ -7,9 +7,9 @@ import java.util.concurrent.Future;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
 
-/** Reads that Kafka has closed, kept for a moment in case its next fetch goes on from one. */
+/** Reads that Kafka has closed, kept briefly in case its next fetch continues one of them. */
 final class PausedReads implements AutoCloseable {
-  /** A consumer that takes longer to come back is not waiting for its data. */
+  /** A consumer that takes longer than this between fetches gains nothing from reading ahead. */
   private static final Duration LIFETIME = Duration.ofSeconds(2);
 
   private static final class Entry {
@@ -37,7 +37,10 @@ final class PausedReads implements AutoCloseable {
     return null;
   }
 
-  /** Keeps a read, or cancels it. One that has been resumed before does not give up its place. */
+  /**
+   * Keeps a read, or cancels it if there is no room. A read that has been resumed belongs to a
+   * consumer that is replaying, so it may evict one that has not.
+   */
   synchronized void add(SegmentFrames read) {
     if (entries.size() >= capacity && read.wasResumed()) {
       entries.stream().filter(entry -> !entry.read.wasResumed()).findFirst().ifPresent(this::drop);

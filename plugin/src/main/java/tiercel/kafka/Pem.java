@@ -44,7 +44,7 @@ final class Pem {
     return found.toArray(X509Certificate[]::new);
   }
 
-  /** Returns the certificate's key. Halfway through a rotation the file holds another. */
+  /** Returns the certificate's key. It fails for any other, as halfway through a rotation. */
   static PrivateKey key(Path file, String text, X509Certificate certificate)
       throws GeneralSecurityException {
     Matcher block = KEY.matcher(text);
@@ -83,7 +83,7 @@ final class Pem {
     return signature.verify(signed);
   }
 
-  /** Wraps a PKCS #1 or SEC 1 key, with the algorithm identifier that opens its public key. */
+  /** Wraps a PKCS #1 or SEC 1 key, taking the algorithm identifier from its public key. */
   private static byte[] toPkcs8(byte[] key, PublicKey publicKey) {
     byte[] info = publicKey.getEncoded();
     int start = 2 + (info[1] < 0 ? info[1] & 0x7f : 0);

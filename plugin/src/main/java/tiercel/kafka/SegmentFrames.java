@@ -19,54 +19,58 @@ final class SegmentFrames implements FrameStream.Source {
   /** A consumer's default fetch, and the batches that the broker skips to reach its start. */
   static final long FIRST_CALL_BYTES = (1 << 20) + (128 << 10);
 
-  /** The most that a call asks for on a guess. It fits the window, so the sidecar never waits. */
-  static final long GUESS_BYTES = Sidecar.WINDOW_BYTES - (64 << 10);
+  /** The most that a call reads ahead. It fits gRPC's window, so the sidecar never has to wait. */
+  static final long MAX_AHEAD_BYTES = Sidecar.WINDOW_BYTES - (64 << 10);
 
   private static final long LARGEST_CALL_BYTES = 64 << 20;
 
-  /** The frame in use, and what Kafka steps back over: a batch cut short, and the one before. */
+  /**
+   * How much received data is kept: the frame in use, and what the next fetch reads again, which is
+   * the batch that was cut short and the one before it.
+   */
   private static final int RECENT_BYTES = 2 << 20;
 
-  /** With less than this on its way, a reader who is expected back gets another call. */
+  /** A resumed read starts another call when less than this has been requested ahead. */
   private static final long LOW_WATER_BYTES = 2 << 20;
 
-  /** About the most that one of these holds between fetches. */
+  /** About the most memory that a paused read holds between fetches. */
   static final long HELD_BYTES = RECENT_BYTES + LOW_WATER_BYTES + Sidecar.WINDOW_BYTES;
 
-  /** The data before end, in a segment that Kafka says has that size. */
-  record Range(RemoteLogSegmentId id, long size, long end) {}
+  /**
+   * What is read: the bytes before end, in a segment that Kafka says has that size, with a timeout
+   * for each reply. A read is resumed only for an equal range.
+   */
+  record Range(RemoteLogSegmentId id, long size, long end, Duration timeout) {}
 
   private record Request(
       Call<ReadSegmentRequest, ReadSegmentResponse> call, long start, long end) {}
 
   private final Sidecar sidecar;
-  private final Duration timeout;
   private final PausedReads paused;
   private final Range range;
   private final long start;
   private final Deque<Request> requests = new ArrayDeque<>();
 
-  /** After the last byte received, which is the last of recent. */
+  /** The position after the last byte received. That byte is also the last one in recent. */
   private long position;
 
   private ByteString recent = ByteString.EMPTY;
 
-  /** How much of recent the reader is to get again. */
+  /** How many bytes at the end of recent must be delivered again after a resume. */
   private int repeat;
 
   private boolean resumed;
   private boolean sawLastFrame;
 
-  SegmentFrames(Sidecar sidecar, Duration timeout, PausedReads paused, Range range, long start) {
+  SegmentFrames(Sidecar sidecar, PausedReads paused, Range range, long start) {
     this.sidecar = sidecar;
-    this.timeout = timeout;
     this.paused = paused;
     this.range = range;
     this.start = start;
     this.position = start;
   }
 
-  /** Makes this a read from another position, if it still has the data from there. */
+  /** Moves this read back to a position. It returns false if the data there is no longer kept. */
   boolean resume(Range wanted, long from) {
     if (!range.equals(wanted) || from > position || from < position - recent.size()) {
       return false;
@@ -110,22 +114,22 @@ final class SegmentFrames implements FrameStream.Source {
       return reply.getData();
     }
     if (!sawLastFrame || position == request.start()) {
-      throw Failures.broken("the read stopped at position " + position + " of " + range.size());
+      throw Failures.badReply("the read stopped at position " + position + " of " + range.size());
     }
     requests.removeFirst();
     sawLastFrame = false;
     if (position < request.end()) {
-      // The sidecar's fetch.max.bytes cut it short, so a later call does not follow on.
+      // The sidecar's fetch.max.bytes cut this call short, so the calls after it start too late.
       cancel();
     }
     return ByteString.EMPTY;
   }
 
   private void request(long from, int wanted) throws StatusException {
-    long guess = Math.max(FIRST_CALL_BYTES, Math.min(from - start, GUESS_BYTES));
+    long ahead = Math.max(FIRST_CALL_BYTES, Math.min(from - start, MAX_AHEAD_BYTES));
     long length =
-        Math.min(Math.max(guess, Math.min(wanted, LARGEST_CALL_BYTES)), range.end() - from);
-    var call = sidecar.start(ReplyParser.READ_SEGMENT, timeout);
+        Math.min(Math.max(ahead, Math.min(wanted, LARGEST_CALL_BYTES)), range.end() - from);
+    var call = sidecar.start(ReplyParser.READ_SEGMENT, range.timeout());
     requests.add(new Request(call, from, from + length));
     call.sendOnly(
         ReadSegmentRequest.newBuilder()
@@ -150,20 +154,20 @@ final class SegmentFrames implements FrameStream.Source {
     }
     long after = position + reply.getData().size();
     if (after > end) {
-      throw Failures.broken("data up to position " + after + ", asked up to " + end);
+      throw Failures.badReply("data up to position " + after + ", asked up to " + end);
     }
     if (reply.hasNextPosition() && reply.getNextPosition() != after) {
-      throw Failures.broken(
+      throw Failures.badReply(
           "data up to position " + after + ", but next_position is " + reply.getNextPosition());
     }
   }
 
-  /** Asks for the next fetch's data, if there has been more than one, and waits for that fetch. */
+  /** Pauses the read. If it has been resumed before, it first asks for the next fetch's data. */
   @Override
   public void finish(int unread) {
     long asked = requests.isEmpty() ? position : requests.getLast().end();
     boolean exhausted = position == range.end() && unread == 0;
-    if (exhausted || asked - position > LOW_WATER_BYTES + GUESS_BYTES) {
+    if (exhausted || asked - position > LOW_WATER_BYTES + MAX_AHEAD_BYTES) {
       cancel();
       return;
     }

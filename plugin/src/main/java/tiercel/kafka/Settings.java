@@ -106,7 +106,7 @@ record Settings(
         continue;
       }
       String message = "Tiercel has no setting " + name + "; it has " + new TreeSet<>(KEYS.names());
-      // A typo here would send records in the clear.
+      // Ignoring a mistyped TLS setting could send records unencrypted.
       if (name.startsWith("tls.") || name.startsWith("ssl.")) {
         throw new ConfigException(message);
       }

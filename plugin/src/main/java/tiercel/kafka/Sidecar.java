@@ -2,6 +2,7 @@ package tiercel.kafka;
 
 import io.grpc.CallOptions;
 import io.grpc.ChannelCredentials;
+import io.grpc.ConnectivityState;
 import io.grpc.ManagedChannel;
 import io.grpc.Metadata;
 import io.grpc.MethodDescriptor;
@@ -30,16 +31,18 @@ import tiercel.v1.AdminServiceGrpc;
 import tiercel.v1.GetStatusRequest;
 import tiercel.v1.StoreStatus;
 
-/** The connection to the sidecar: made on first use, and anew when the TLS files change. */
+/**
+ * The connection to the sidecar. It is opened on first use, and again when the TLS files change.
+ */
 final class Sidecar implements AutoCloseable {
   private static final Logger LOG = LoggerFactory.getLogger(Sidecar.class);
   private static final long TLS_CHECK_NANOS = TimeUnit.SECONDS.toNanos(1);
 
-  /** The most that a stream buffers for a reader who has not asked yet. */
+  /** gRPC's flow-control window: the most data that a call buffers before it is read. */
   static final int WINDOW_BYTES = 4 << 20;
 
   /**
-   * One arena, for the one I/O thread, with aligned memory. Left to malloc it starts 16 bytes into
+   * One arena for the one I/O thread, aligned to 64 bytes. Memory from malloc starts 16 bytes into
    * a page, where the kernel's copy from a socket is seven times slower on some AMD processors.
    */
   private static final ByteBufAllocator BUFFERS =
@@ -84,7 +87,11 @@ final class Sidecar implements AutoCloseable {
       filesCheckedAt = System.nanoTime();
       reloadTls();
     }
-    // A silent connection may be a dead one, so later calls take a fresh one.
+    // After a failure to connect, gRPC would fail calls without trying, for up to two minutes.
+    if (channel.getState(false) == ConnectivityState.TRANSIENT_FAILURE) {
+      channel.enterIdle();
+    }
+    // A connection on which a call timed out may be dead, so later calls open a new one.
     return new Call<>(channel.newCall(method, CallOptions.DEFAULT), timeout, channel::enterIdle);
   }
 
@@ -99,14 +106,7 @@ final class Sidecar implements AutoCloseable {
   /** Returns a read from the position: a new one, or one that an earlier fetch left near it. */
   SegmentFrames read(SegmentFrames.Range range, long position) {
     SegmentFrames read = paused.resume(range, position);
-    return read != null
-        ? read
-        : new SegmentFrames(this, settings.requestTimeout(), paused, range, position);
-  }
-
-  /** Skips gRPC's own wait between connection attempts, which grows to two minutes. */
-  synchronized void reconnect() {
-    channel.resetConnectBackoff();
+    return read != null ? read : new SegmentFrames(this, paused, range, position);
   }
 
   private void reloadTls() {
@@ -116,7 +116,7 @@ final class Sidecar implements AutoCloseable {
         ManagedChannel old = channel;
         channel = open(now.credentials());
         files = now;
-        // Calls in flight finish on it.
+        // Calls in flight finish on the old connection.
         old.shutdown();
         LOG.info("Tiercel reloaded its TLS files");
       }
@@ -163,7 +163,7 @@ final class Sidecar implements AutoCloseable {
         .build();
   }
 
-  /** Ends the calls in flight too. */
+  /** Cancels the calls in flight. It does not wait for the sidecar. */
   @Override
   public synchronized void close() {
     if (closed) {
@@ -173,20 +173,20 @@ final class Sidecar implements AutoCloseable {
     paused.close();
     channel.shutdownNow();
     try {
-      channel.awaitTermination(5, TimeUnit.SECONDS);
+      channel.awaitTermination(1, TimeUnit.SECONDS);
     } catch (InterruptedException e) {
       Thread.currentThread().interrupt();
     }
     loop.shutdownGracefully(0, 5, TimeUnit.SECONDS);
   }
 
-  /** Fails if the sidecar has no store.url, saying what going on would do. */
+  /** Fails if the sidecar has no store.url. Harm says, for the message, why that matters. */
   void refuseDefaultStore(Duration timeout, String harm)
       throws StatusException, InterruptedException {
     var request = GetStatusRequest.newBuilder().setPageSize(1).build();
     var status = ask(AdminServiceGrpc.getGetStatusMethod(), request, timeout);
     if (!status.hasStore()) {
-      throw Failures.broken("the status names no store");
+      throw Failures.badReply("the status names no store");
     }
     StoreStatus store = status.getStore();
     if (store.getIsDefault()) {

@@ -14,7 +14,7 @@ import java.security.cert.X509Certificate;
 import javax.net.ssl.KeyManagerFactory;
 import javax.net.ssl.TrustManagerFactory;
 
-/** The content of the TLS files at one moment. One that is not set is null. */
+/** The content of the TLS files at one moment. A file that is not configured is null. */
 record TlsFiles(Settings settings, String ca, String cert, String key) {
   private static final int MAX_FILE_BYTES = 4 << 20;
 

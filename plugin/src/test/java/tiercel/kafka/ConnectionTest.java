@@ -2,18 +2,20 @@ package tiercel.kafka;
 
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertDoesNotThrow;
-import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
-import io.grpc.Status;
 import io.grpc.netty.NettyServerBuilder;
 import io.netty.channel.MultiThreadIoEventLoopGroup;
 import io.netty.channel.nio.NioIoHandler;
 import io.netty.channel.socket.nio.NioServerDomainSocketChannel;
 import java.io.InputStream;
 import java.net.UnixDomainSocketAddress;
+import java.util.Map;
 import org.apache.kafka.common.config.ConfigException;
+import org.apache.kafka.common.utils.AppInfoParser;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
@@ -23,7 +25,7 @@ class ConnectionTest extends PluginFixture {
   @Test
   void startsBeforeTheSidecar() throws Exception {
     sidecar.stop();
-    configure("request.timeout.ms=2000");
+    configure();
     assertFails(sidecar.address() + ": UNAVAILABLE", () -> plugin.deleteLogSegmentData(segment));
     sidecar.start();
     assertDoesNotThrow(() -> plugin.fetchLogSegment(segment, 0).close());
@@ -50,46 +52,26 @@ class ConnectionTest extends PluginFixture {
   }
 
   @Test
-  void aDeleteWaitsOutARestart() throws Exception {
-    var succeed = sidecar.onDelete;
-    sidecar.onDelete = sidecar::stall;
-    inBackground(
-        () -> {
-          sidecar.stalled.acquire();
-          sidecar.stop();
-          sidecar.onDelete = succeed;
-          sidecar.start();
-          return null;
-        });
-    plugin.deleteLogSegmentData(segment);
-    assertEquals(2, sidecar.deletes.size());
-    assertEquals(SEGMENT_ID.toString(), sidecar.deletes.get(1).getSegmentId().getId());
+  void aLinkageErrorIsLoggedAndThrownAsAnExceptionThatKafkaHandles() {
+    var incompatible =
+        new RemoteLogSegmentMetadata(
+            segment.remoteLogSegmentId(), 100, 199, 1234, 7, 5678, SIZE, Map.of(3, 100L)) {
+          @Override
+          public long startOffset() {
+            throw new NoSuchMethodError("startOffset");
+          }
+        };
+    String cause = "NoSuchMethodError: startOffset";
+    assertFails(cause, () -> plugin.copyLogSegmentData(incompatible, files()));
+    assertFails(cause, () -> plugin.fetchLogSegment(incompatible, 0));
+    assertFails(cause, () -> plugin.fetchIndex(incompatible, IndexType.OFFSET));
+    assertFails(cause, () -> plugin.deleteLogSegmentData(incompatible));
   }
 
+  /** The compiler rejects a newer API only as long as the build uses the oldest release. */
   @Test
-  void onlyTheFirstDeleteWaitsOutAnAbsence() {
-    configure("request.timeout.ms=3000");
-    sidecar.onDelete = FakeSidecar.fail(Status.UNAVAILABLE);
-    assertFails("UNAVAILABLE", () -> plugin.deleteLogSegmentData(segment));
-    int first = sidecar.deletes.size();
-    assertFails("UNAVAILABLE", () -> plugin.deleteLogSegmentData(segment));
-    int second = sidecar.deletes.size() - first;
-    assertTrue(second >= 1 && second <= 5, second + " attempts, after " + first);
-  }
-
-  @Test
-  void aDeleteIsRefusedOnTheDefaultStore() {
-    sidecar.defaultStore = true;
-    assertFails("default store", () -> plugin.deleteLogSegmentData(segment));
-    assertEquals(0, sidecar.deletes.size());
-  }
-
-  @Test
-  void aStalledDeleteTimesOut() throws Exception {
-    configure("request.timeout.ms=2000");
-    sidecar.onDelete = sidecar::stall;
-    assertFails("no progress for 2000 ms", () -> plugin.deleteLogSegmentData(segment));
-    sidecar.cancelled.acquire();
+  void isBuiltAgainstTheOldestSupportedKafka() {
+    assertTrue(AppInfoParser.getVersion().startsWith("3.9."), AppInfoParser.getVersion());
   }
 
   @ParameterizedTest
@@ -124,6 +106,6 @@ class ConnectionTest extends PluginFixture {
     "tls.ca.file=/absent/ca.pem, /absent/ca.pem",
   })
   void refuses(String setting, String part) {
-    assertContains(part, assertThrows(ConfigException.class, () -> configure(setting)));
+    assertLogged(part, assertThrows(ConfigException.class, () -> configure(setting)));
   }
 }

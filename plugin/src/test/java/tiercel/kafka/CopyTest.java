@@ -113,6 +113,35 @@ class CopyTest extends PluginFixture {
   }
 
   @Test
+  void copiesAnEmptySegmentWithItsOffsetRange() throws Exception {
+    var files = files();
+    Files.write(files.logSegment(), new byte[0]);
+    var want = METADATA.toBuilder().setSegmentSizeInBytes(0).build();
+    plugin.copyLogSegmentData(segment(0), files);
+    assertEquals(want, sidecar.copies.get(0).getMetadata());
+
+    configure("shared.disk=false");
+    List<UploadSegmentRequest> sent = new CopyOnWriteArrayList<>();
+    sidecar.onUpload =
+        (all, out) -> {
+          sent.addAll(all);
+          FakeSidecar.finishUpload(all, out);
+        };
+    plugin.copyLogSegmentData(segment(0), files);
+    assertEquals(want, sent.get(0).getMetadata());
+    assertEquals(0, sent.stream().mapToInt(message -> message.getData().size()).sum());
+  }
+
+  @Test
+  void aRetryIsLoggedBeforeTheCopyGivesUp() throws Throwable {
+    sidecar.stop();
+    var copy = inBackground(this::copy);
+    eventually(() -> assertTrue(brokerLog().contains("Tiercel will try again to copy")));
+    sidecar.start();
+    assertEquals(Optional.empty(), copy.get());
+  }
+
+  @Test
   void anUploadThatIsNotReadTimesOut() throws Exception {
     configure("shared.disk=false", "copy.timeout.ms=2000");
     sidecar.acceptsUploads = false;

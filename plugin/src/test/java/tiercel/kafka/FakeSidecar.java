@@ -13,8 +13,12 @@ import io.grpc.Status;
 import io.grpc.netty.NettyServerBuilder;
 import io.grpc.stub.ServerCallStreamObserver;
 import io.grpc.stub.StreamObserver;
+import io.netty.channel.socket.nio.NioChannelOption;
 import java.io.IOException;
 import java.net.InetSocketAddress;
+import java.net.StandardProtocolFamily;
+import java.net.StandardSocketOptions;
+import java.nio.channels.SocketChannel;
 import java.util.List;
 import java.util.concurrent.CopyOnWriteArrayList;
 import java.util.concurrent.Semaphore;
@@ -41,7 +45,7 @@ import tiercel.v1.StoreStatus;
 import tiercel.v1.UploadSegmentRequest;
 import tiercel.v1.UploadSegmentResponse;
 
-/** A sidecar on loopback that behaves until a test replaces one of its handlers. */
+/** A sidecar on loopback. Every call succeeds until a test replaces one of its handlers. */
 final class FakeSidecar implements SegmentServiceGrpc.AsyncService, AdminServiceGrpc.AsyncService {
   /** What a method does. */
   interface Handler<Q, R> extends BiConsumer<Q, StreamObserver<R>> {}
@@ -69,17 +73,29 @@ final class FakeSidecar implements SegmentServiceGrpc.AsyncService, AdminService
   volatile Handler<DeleteSegmentRequest, DeleteSegmentResponse> onDelete =
       (q, out) -> reply(out, DeleteSegmentResponse.getDefaultInstance());
 
+  /**
+   * Bound for the whole test but never listening. While the server is stopped, connections are
+   * refused and the kernel gives the port to nobody else.
+   */
+  private SocketChannel reservation;
+
   private Server server;
-  private int port;
 
   void start() throws IOException {
     start(InsecureServerCredentials.create());
   }
 
-  /** Comes back on the same port. */
+  /** Listens on the same port every time. */
   void start(ServerCredentials credentials) throws IOException {
-    start(NettyServerBuilder.forAddress(new InetSocketAddress("127.0.0.1", port), credentials));
-    port = server.getPort();
+    if (reservation == null) {
+      reservation = SocketChannel.open(StandardProtocolFamily.INET);
+      reservation.setOption(StandardSocketOptions.SO_REUSEPORT, true);
+      reservation.bind(new InetSocketAddress("127.0.0.1", 0));
+    }
+    // This option also covers a stopped server whose socket Netty has not closed yet.
+    start(
+        NettyServerBuilder.forAddress(reservation.getLocalAddress(), credentials)
+            .withOption(NioChannelOption.of(StandardSocketOptions.SO_REUSEPORT), true));
   }
 
   void start(NettyServerBuilder builder) throws IOException {
@@ -96,8 +112,14 @@ final class FakeSidecar implements SegmentServiceGrpc.AsyncService, AdminService
     server.shutdownNow().awaitTermination();
   }
 
+  /** Stops for good, and gives up the port. */
+  void close() throws IOException, InterruptedException {
+    stop();
+    reservation.close();
+  }
+
   String address() {
-    return "127.0.0.1:" + port;
+    return "127.0.0.1:" + reservation.socket().getLocalPort();
   }
 
   static <R> void reply(StreamObserver<R> out, R reply) {

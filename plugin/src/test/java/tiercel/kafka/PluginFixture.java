@@ -4,7 +4,9 @@ import static org.junit.jupiter.api.Assertions.assertThrowsExactly;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import com.google.protobuf.ByteString;
+import java.io.ByteArrayOutputStream;
 import java.io.IOException;
+import java.io.PrintStream;
 import java.nio.ByteBuffer;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
@@ -42,19 +44,29 @@ abstract class PluginFixture {
   @TempDir Path dir;
   final FakeSidecar sidecar = new FakeSidecar();
   final TiercelRemoteStorageManager plugin = new TiercelRemoteStorageManager();
-  final RemoteLogSegmentMetadata segment = segment(SIZE, false);
+  final RemoteLogSegmentMetadata segment = segment(SIZE);
+  private final ByteArrayOutputStream brokerLog = new ByteArrayOutputStream();
+  private final PrintStream standardError = System.err;
 
   @BeforeEach
   void start() throws IOException {
+    System.setErr(new PrintStream(brokerLog, true, StandardCharsets.UTF_8));
     sidecar.log = ByteString.copyFrom(LOG);
     sidecar.start();
     configure();
   }
 
   @AfterEach
-  void stop() throws InterruptedException {
+  void stop() throws IOException, InterruptedException {
+    System.setErr(standardError);
+    standardError.print(brokerLog());
     plugin.close();
-    sidecar.stop();
+    sidecar.close();
+  }
+
+  /** Returns what the plugin has logged in this test. */
+  String brokerLog() {
+    return brokerLog.toString(StandardCharsets.UTF_8);
   }
 
   /** Takes key=value settings. */
@@ -67,10 +79,10 @@ abstract class PluginFixture {
     plugin.configure(all);
   }
 
-  static RemoteLogSegmentMetadata segment(int size, boolean txnIdxEmpty) {
+  static RemoteLogSegmentMetadata segment(int size) {
     var id = new RemoteLogSegmentId(new TopicIdPartition(TOPIC_ID, 2, "orders"), SEGMENT_ID);
     return new RemoteLogSegmentMetadata(
-        id, 100, 199, 1234, 7, 5678, size, Map.of(3, 100L, 4, 150L), txnIdxEmpty);
+        id, 100, 199, 1234, 7, 5678, size, Map.of(3, 100L, 4, 150L));
   }
 
   LogSegmentData files() throws IOException {
@@ -83,9 +95,26 @@ abstract class PluginFixture {
         ByteBuffer.wrap(EPOCHS.getBytes(StandardCharsets.UTF_8)));
   }
 
-  /** Expects the checked exception, and not its subclass for "not found". */
-  static void assertFails(String part, Executable action) {
-    assertContains(part, assertThrowsExactly(RemoteStorageException.class, action));
+  /** Expects the checked exception, and not its subclass for "not found". It must be logged. */
+  void assertFails(String part, Executable action) {
+    assertLogged(part, assertThrowsExactly(RemoteStorageException.class, action));
+  }
+
+  void assertLogged(String part, Exception e) {
+    assertContains(part, e);
+    assertTrue(brokerLog().contains(e.getMessage()), "not logged: " + e.getMessage());
+  }
+
+  /** Repeats an assertion until it holds. The test's own timeout ends the wait. */
+  static void eventually(Executable assertion) throws Throwable {
+    while (true) {
+      try {
+        assertion.execute();
+        return;
+      } catch (AssertionError | RemoteStorageException notYet) {
+        Thread.sleep(20);
+      }
+    }
   }
 
   static void assertContains(String part, Exception e) {

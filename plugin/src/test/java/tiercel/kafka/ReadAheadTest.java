@@ -76,12 +76,12 @@ class ReadAheadTest extends PluginFixture {
         };
     fetch(STEP, FETCH);
     sidecar.stalled.acquire();
-    // Nobody comes for it.
+    // No fetch resumes the read, so it expires.
     sidecar.cancelled.acquire();
   }
 
   @Test
-  void aConsumerKeepsItsPlaceAmongReadersWhoDoNotComeBack() throws Exception {
+  void aReplayIsNotEvictedByASingleFetch() throws Exception {
     configure("read.ahead.bytes=" + SegmentFrames.HELD_BYTES);
     replay(0, 2 * STEP);
     fetch(SIZE - 10, 5);
@@ -90,7 +90,7 @@ class ReadAheadTest extends PluginFixture {
   }
 
   @Test
-  void aReadThatReachedTheEndTakesNoPlace() throws Exception {
+  void aReadThatReachedTheEndIsNotKept() throws Exception {
     configure("read.ahead.bytes=" + SegmentFrames.HELD_BYTES);
     replay(0, SIZE);
     replay(0, SIZE);
@@ -147,7 +147,7 @@ class ReadAheadTest extends PluginFixture {
 
   @ParameterizedTest
   @ValueSource(longs = {Long.MAX_VALUE, 300_001})
-  void readersWhoCrossEachOtherGetTheRightBytes(long fetchMaxBytes) throws Exception {
+  void concurrentReadersGetTheRightBytes(long fetchMaxBytes) throws Exception {
     configure("read.ahead.bytes=" + 3 * SegmentFrames.HELD_BYTES);
     sidecar.fetchMaxBytes = fetchMaxBytes;
     List<Future<?>> readers = new ArrayList<>();

@@ -25,7 +25,7 @@ import tiercel.v1.ReadSegmentResponse;
 
 class ReadTest extends PluginFixture {
   private static final long FIRST = SegmentFrames.FIRST_CALL_BYTES;
-  private static final long GUESS = SegmentFrames.GUESS_BYTES;
+  private static final long AHEAD = SegmentFrames.MAX_AHEAD_BYTES;
 
   private static byte[] all(InputStream stream) throws IOException {
     try (stream) {
@@ -70,6 +70,13 @@ class ReadTest extends PluginFixture {
   }
 
   @Test
+  void anEmptySegmentIsReadAsEmpty() throws Exception {
+    sidecar.log = ByteString.EMPTY;
+    assertEquals(0, all(plugin.fetchLogSegment(segment(0), 0)).length);
+    assertEquals(0, all(plugin.fetchLogSegment(segment(0), 0, 0)).length);
+  }
+
+  @Test
   void singleBytesAreUnsigned() throws Exception {
     try (InputStream in = plugin.fetchLogSegment(segment, 0, 99)) {
       for (int i = 0; i < 100; i++) {
@@ -92,7 +99,7 @@ class ReadTest extends PluginFixture {
   @Test
   void callsGrowWithWhatHasBeenRead() throws Exception {
     assertArrayEquals(LOG, all(plugin.fetchLogSegment(segment, 0)));
-    assertEquals(List.of(FIRST, FIRST, 2 * FIRST, GUESS, SIZE - 4 * FIRST - GUESS), lengthsAsked());
+    assertEquals(List.of(FIRST, FIRST, 2 * FIRST, AHEAD, SIZE - 4 * FIRST - AHEAD), lengthsAsked());
   }
 
   @Test
@@ -189,7 +196,7 @@ class ReadTest extends PluginFixture {
     configure("request.timeout.ms=2000");
     stallAfterTenBytes();
     InputStream in = plugin.fetchLogSegment(segment, 0);
-    assertContains("no progress for 2000 ms", assertThrows(IOException.class, in::readAllBytes));
+    assertLogged("no progress for 2000 ms", assertThrows(IOException.class, in::readAllBytes));
     sidecar.cancelled.acquire();
   }
 
@@ -217,20 +224,20 @@ class ReadTest extends PluginFixture {
   void whatIsAbsentIsNotFound() {
     sidecar.onRead = FakeSidecar.fail(Status.NOT_FOUND);
     sidecar.onIndex = FakeSidecar.fail(Status.NOT_FOUND);
-    assertThrows(RemoteResourceNotFoundException.class, () -> plugin.fetchLogSegment(segment, 0));
+    var notFound = RemoteResourceNotFoundException.class;
+    assertLogged("NOT_FOUND", assertThrows(notFound, () -> plugin.fetchLogSegment(segment, 0)));
     for (IndexType type : IndexType.values()) {
-      assertThrows(RemoteResourceNotFoundException.class, () -> plugin.fetchIndex(segment, type));
+      var e = assertThrows(notFound, () -> plugin.fetchIndex(segment, type));
+      // Most segments have no transaction index, so its absence is no failure.
+      assertEquals(type != IndexType.TRANSACTION, brokerLog().contains(e.getMessage()));
     }
   }
 
   @Test
-  void aLostSegmentDoesNotPassForOneWithoutAborts() {
+  void aLostSegmentIsNotMistakenForOneWithoutAborts() {
     sidecar.onIndex = FakeSidecar.fail(Status.NOT_FOUND);
     sidecar.onGet = FakeSidecar.fail(Status.NOT_FOUND);
     assertFails("NOT_FOUND", () -> plugin.fetchIndex(segment, IndexType.TRANSACTION));
-    assertThrows(
-        RemoteResourceNotFoundException.class,
-        () -> plugin.fetchIndex(segment(SIZE, true), IndexType.TRANSACTION));
   }
 
   @ParameterizedTest
@@ -280,6 +287,6 @@ class ReadTest extends PluginFixture {
           out.onError(Status.DATA_LOSS.asException());
         };
     InputStream in = plugin.fetchIndex(segment, IndexType.OFFSET);
-    assertContains("DATA_LOSS", assertThrows(IOException.class, () -> all(in)));
+    assertLogged("DATA_LOSS", assertThrows(IOException.class, () -> all(in)));
   }
 }

@@ -2,6 +2,7 @@ package tiercel.kafka;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.grpc.TlsServerCredentials;
 import java.io.IOException;
@@ -88,7 +89,7 @@ class TlsTest extends PluginFixture {
 
   @Test
   void checksTheSidecarsName() {
-    configureTls("tls.server.name=other.test", "request.timeout.ms=2000");
+    configureTls("tls.server.name=other.test");
     assertFails("other.test", this::nameSeen);
   }
 
@@ -96,21 +97,24 @@ class TlsTest extends PluginFixture {
   void trustsOnlyTheGivenAuthority() throws Exception {
     authority = KeyPairGenerator.getInstance("EC").generateKeyPair();
     Files.writeString(file("ca.crt"), certificate("ca", authority));
-    configureTls("request.timeout.ms=2000");
+    configureTls();
     assertFails("SSLHandshakeException", this::nameSeen);
   }
 
   @Test
-  void reloadsWithoutBreakingAStream() throws Exception {
+  void reloadsWithoutBreakingAStream() throws Throwable {
     configureTls();
     try (InputStream open = plugin.fetchLogSegment(segment, 0)) {
       issue("next", "broker-renewed", "EC", true);
       Files.write(file("client.crt"), Files.readAllBytes(file("next.crt")));
-      Thread.sleep(1100);
+      eventually(
+          () -> {
+            nameSeen();
+            assertTrue(brokerLog().contains("Tiercel keeps its earlier TLS files"));
+          });
       assertEquals("CN=broker-1", nameSeen(), "half a rotation changes nothing");
       Files.write(file("client.key"), Files.readAllBytes(file("next.key")));
-      Thread.sleep(1100);
-      assertEquals("CN=broker-renewed", nameSeen());
+      eventually(() -> assertEquals("CN=broker-renewed", nameSeen()));
       assertEquals(SIZE, open.readAllBytes().length);
     }
   }
