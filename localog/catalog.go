@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/tiercel/tiercel/internal/kafkafile"
 )
 
 // With several directories, each keeps a catalog of where the others' logs are.
@@ -31,7 +33,7 @@ func (m *Manager) writeCatalogs() {
 		if d.err != nil {
 			continue
 		}
-		if err := m.pool.ReplaceFile(filepath.Join(d.path, catalogFile), formatList(lines)); err != nil {
+		if err := m.pool.ReplaceFile(filepath.Join(d.path, catalogFile), kafkafile.FormatList(lines)); err != nil {
 			m.logger.Warn("could not write the list of partitions", "error", err)
 		}
 	}
@@ -59,7 +61,7 @@ func (m *Manager) readCatalogs() {
 }
 
 func parseCatalog(text []byte) (map[Partition]string, error) {
-	lines, err := parseList(text)
+	lines, err := kafkafile.ParseList(text)
 	places := map[Partition]string{}
 	for _, line := range lines {
 		name, quoted, _ := strings.Cut(line, " ")

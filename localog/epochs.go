@@ -7,9 +7,8 @@ import (
 	"path/filepath"
 	"slices"
 	"sort"
-	"strconv"
-	"strings"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
@@ -122,11 +121,11 @@ func (l *Log) setEpochs(epochs []EpochStart) error {
 	if slices.Equal(epochs, l.epochs) {
 		return nil
 	}
-	lines := make([]string, len(epochs))
+	entries := make([]kafkafile.EpochStart, len(epochs))
 	for i, e := range epochs {
-		lines[i] = fmt.Sprintf("%d %d", e.Epoch, e.Offset)
+		entries[i] = kafkafile.EpochStart(e)
 	}
-	if err := l.pool.ReplaceFile(filepath.Join(l.dir, epochsFile), formatList(lines)); err != nil {
+	if err := l.pool.ReplaceFile(filepath.Join(l.dir, epochsFile), kafkafile.FormatEpochs(entries)); err != nil {
 		return err
 	}
 	l.mu.Lock()
@@ -136,17 +135,10 @@ func (l *Log) setEpochs(epochs []EpochStart) error {
 }
 
 func parseEpochs(text []byte) ([]EpochStart, error) {
-	lines, err := parseList(text)
+	entries, err := kafkafile.ParseEpochs(text)
 	var epochs []EpochStart
-	for _, line := range lines {
-		first, second, _ := strings.Cut(line, " ")
-		epoch, epochErr := strconv.ParseUint(first, 10, 31)
-		offset, offsetErr := strconv.ParseUint(strings.TrimSpace(second), 10, 63)
-		e := EpochStart{int32(epoch), int64(offset)}
-		if n := len(epochs); epochErr != nil || offsetErr != nil || n > 0 && (e.Epoch <= epochs[n-1].Epoch || e.Offset < epochs[n-1].Offset) {
-			return nil, fmt.Errorf("line %.60q is not an epoch and an offset, in ascending order", line)
-		}
-		epochs = append(epochs, e)
+	for _, e := range entries {
+		epochs = append(epochs, EpochStart(e))
 	}
 	return epochs, err
 }

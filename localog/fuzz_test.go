@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/localog/internal/crashfs"
 )
@@ -46,7 +47,7 @@ func FuzzOpen(f *testing.F) {
 		e, err := newEnv(opts)
 		require.NoError(t, err)
 		require.NoError(t, e.pool.ReplaceFile(path, content))
-		_, suffix, _ := parseSegmentName(path[len(memDir)+1:])
+		_, suffix, _ := kafkafile.ParseName(path[len(memDir)+1:])
 		isIndex := suffix != "" && suffix != logSuffix
 
 		l, err := Open(memDir, opts)
@@ -120,8 +121,8 @@ func FuzzCheckpoint(f *testing.F) {
 func FuzzTextFiles(f *testing.F) {
 	f.Add([]byte("0\r\n2\r\n1 0\r\n4 17\r\n"))
 	f.Add(formatTopicID([16]byte{1, 2, 3}))
-	f.Add(formatList([]string{cut{0, 5, 9, 2}.String()}))
-	f.Add(formatList([]string{`events-0 "/mnt/a b"`}))
+	f.Add(kafkafile.FormatList([]string{cut{0, 5, 9, 2}.String()}))
+	f.Add(kafkafile.FormatList([]string{`events-0 "/mnt/a b"`}))
 	f.Fuzz(func(t *testing.T, text []byte) {
 		if epochs, err := parseEpochs(text); err == nil {
 			require.True(t, slices.IsSortedFunc(epochs, func(a, b EpochStart) int { return int(a.Epoch) - int(b.Epoch) }))
@@ -139,7 +140,7 @@ func FuzzTextFiles(f *testing.F) {
 		for p := range places {
 			require.NoError(t, p.validate())
 		}
-		if base, suffix, ok := parseSegmentName(string(text)); ok {
+		if base, suffix, ok := kafkafile.ParseName(string(text)); ok {
 			require.Equal(t, string(text), fmt.Sprintf("%020d%s", base, suffix))
 		}
 	})

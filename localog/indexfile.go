@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
 
@@ -25,7 +26,7 @@ func ReadIndex(path string) iter.Seq2[IndexEntry, error] {
 }
 
 func readIndex(path string, yield func(IndexEntry, error) bool) error {
-	base, suffix, _ := parseSegmentName(filepath.Base(path))
+	base, suffix, _ := kafkafile.ParseName(filepath.Base(path))
 	i := slices.IndexFunc(index.Formats[:], func(f index.Format) bool { return f.Suffix() == suffix })
 	if i < 0 {
 		return fmt.Errorf("%w: %s is not named as an index is: 20 digits, then .index, .timeindex, .index64 or .timeindex64", ErrInvalidArgument, path)

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog/internal/files"
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
@@ -29,7 +30,7 @@ func (e *env) list(dir string) (listing, error) {
 	names, err := e.pool.List(dir)
 	found := listing{dir: dir, names: names}
 	for _, name := range names {
-		base, suffix, ok := parseSegmentName(name)
+		base, suffix, ok := kafkafile.ParseName(name)
 		if !ok {
 			continue
 		}
@@ -64,7 +65,7 @@ func (d listing) leftovers(segments []*segment) (paths []string) {
 		byBase[s.base] = s
 	}
 	for _, name := range d.names {
-		base, suffix, ok := parseSegmentName(name)
+		base, suffix, ok := kafkafile.ParseName(name)
 		if ok && isLeftover(suffix, byBase[base]) || slices.Contains(temporaryFiles, name) {
 			paths = append(paths, filepath.Join(d.dir, name))
 		}
@@ -74,7 +75,7 @@ func (d listing) leftovers(segments []*segment) (paths []string) {
 
 // isLeftover judges a file by its suffix and its segment, which is nil if there is none.
 func isLeftover(suffix string, s *segment) bool {
-	if strings.HasSuffix(suffix, deletedSuffix) || strings.HasSuffix(suffix, ".cleaned") {
+	if strings.HasSuffix(suffix, deletedSuffix) || strings.HasSuffix(suffix, kafkafile.Cleaned) {
 		return true
 	}
 	for _, format := range index.Formats {

@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/tiercel/tiercel/internal/kafkafile"
 )
 
 // logDir is one of a manager's directories. It does not change after opening.
@@ -80,7 +82,7 @@ func (m *Manager) openDir(d *logDir) error {
 	}
 	for _, name := range names {
 		path := filepath.Join(d.path, name)
-		if deletedDirPattern.MatchString(name) {
+		if _, _, kind, _ := kafkafile.ParseDirName(name); kind == kafkafile.DeleteDir {
 			if err := m.pool.RemoveAll(path); err != nil {
 				m.logger.Warn("could not remove a deleted log", "error", err)
 			}

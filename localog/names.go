@@ -6,41 +6,30 @@ import (
 	"path/filepath"
 	"regexp"
 	"strconv"
-	"strings"
+
+	"github.com/tiercel/tiercel/internal/kafkafile"
 )
 
 const (
-	metadataFile   = "partition.metadata"
-	epochsFile     = "leader-epoch-checkpoint"
+	metadataFile   = kafkafile.PartitionMetadata
+	epochsFile     = kafkafile.LeaderEpochs
 	checkpointFile = "tiercel.checkpoint"
 	journalFile    = "tiercel.downgrade"
 	catalogFile    = "tiercel.partitions"
 	lockFile       = ".lock"
 	brokerFile     = "meta.properties"
 
-	logSuffix      = ".log"
+	logSuffix      = kafkafile.Log
 	rolledSuffix   = ".log.after-" // followed by the offset at which the segment before must end
 	reindexSuffix  = ".reindex"
-	deletedSuffix  = ".deleted"
-	txnSuffix      = ".txnindex"
-	snapshotSuffix = ".snapshot"
-
-	baseDigits   = 20
-	maxNameBytes = 255
+	deletedSuffix  = kafkafile.Deleted
+	txnSuffix      = kafkafile.TxnIndex
+	snapshotSuffix = kafkafile.Snapshot
 )
 
 // segmentStem returns the path of a segment's files, without a suffix.
 func segmentStem(dir string, base int64) string {
-	return filepath.Join(dir, fmt.Sprintf("%0*d", baseDigits, base))
-}
-
-// parseSegmentName splits the name of any file that belongs to a segment.
-func parseSegmentName(name string) (base int64, suffix string, ok bool) {
-	if len(name) <= baseDigits || name[baseDigits] != '.' {
-		return 0, "", false
-	}
-	n, err := strconv.ParseUint(name[:baseDigits], 10, 63)
-	return int64(n), name[baseDigits:], err == nil
+	return filepath.Join(dir, kafkafile.Name(base, ""))
 }
 
 // Partition names a log.
@@ -52,10 +41,7 @@ type Partition struct {
 // String returns the name of the partition's directory.
 func (p Partition) String() string { return p.Topic + "-" + strconv.Itoa(int(p.Index)) }
 
-var (
-	topicPattern      = regexp.MustCompile(`^[a-zA-Z0-9._-]{1,249}$`)
-	deletedDirPattern = regexp.MustCompile(`-[0-9]+\.[0-9a-f]{32}-delete$`)
-)
+var topicPattern = regexp.MustCompile(`^[a-zA-Z0-9._-]{1,249}$`)
 
 func (p Partition) validate() error {
 	switch {
@@ -63,19 +49,14 @@ func (p Partition) validate() error {
 		return fmt.Errorf(`%w: topic %.300q must be 1 to 249 letters, digits, '.', '_' or '-', and not "." or ".."`, ErrInvalidArgument, p.Topic)
 	case p.Index < 0:
 		return fmt.Errorf("%w: partition %d is negative", ErrInvalidArgument, p.Index)
-	case len(p.String()) > maxNameBytes:
-		return fmt.Errorf("%w: the directory name %s passes %d bytes", ErrInvalidArgument, p, maxNameBytes)
+	case len(p.String()) > kafkafile.MaxNameBytes:
+		return fmt.Errorf("%w: the directory name %s passes %d bytes", ErrInvalidArgument, p, kafkafile.MaxNameBytes)
 	}
 	return nil
 }
 
 func parsePartition(name string) (p Partition, ok bool) {
-	dash := strings.LastIndexByte(name, '-')
-	n, err := strconv.ParseInt(name[dash+1:], 10, 32)
-	if dash < 0 || err != nil {
-		return Partition{}, false
-	}
-	p = Partition{name[:dash], int32(n)}
+	p.Topic, p.Index, _, _ = kafkafile.ParseDirName(name)
 	if p.validate() != nil || p.String() != name {
 		return Partition{}, false
 	}
@@ -86,6 +67,5 @@ func parsePartition(name string) (p Partition, ok bool) {
 func (p Partition) deletedName() string {
 	var id [16]byte
 	rand.Read(id[:])
-	suffix := fmt.Sprintf("-%d.%x-delete", p.Index, id)
-	return p.Topic[:min(len(p.Topic), maxNameBytes-len(suffix))] + suffix
+	return kafkafile.SideDirName(p.Topic, p.Index, id, kafkafile.DeleteDir)
 }

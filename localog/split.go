@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/localog/internal/files"
 	"github.com/tiercel/tiercel/localog/internal/index"
@@ -30,7 +31,7 @@ func (e *env) writeJournal(dir string, cuts []cut) error {
 	for i, c := range cuts {
 		lines[i] = c.String()
 	}
-	return e.pool.ReplaceFile(filepath.Join(dir, journalFile), formatList(lines))
+	return e.pool.ReplaceFile(filepath.Join(dir, journalFile), kafkafile.FormatList(lines))
 }
 
 func (e *env) readJournal(dir string) ([]cut, error) {
@@ -47,7 +48,7 @@ func (e *env) readJournal(dir string) ([]cut, error) {
 }
 
 func parseJournal(text []byte) ([]cut, error) {
-	lines, err := parseList(text)
+	lines, err := kafkafile.ParseList(text)
 	if len(lines) == 0 {
 		return nil, cmp.Or(err, errors.New("it lists no cuts"))
 	}

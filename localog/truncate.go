@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
 
@@ -137,7 +138,7 @@ func (l *Log) forgetProducersAfter(s *segment) error {
 	const txnEntryBytes, lastOffsetPosition = 34, 18
 	names, err := l.pool.List(l.dir)
 	for _, name := range names {
-		if offset, suffix, ok := parseSegmentName(name); ok && suffix == snapshotSuffix && offset > s.Next {
+		if offset, suffix, ok := kafkafile.ParseName(name); ok && suffix == snapshotSuffix && offset > s.Next {
 			err = errors.Join(err, l.pool.Remove(filepath.Join(l.dir, name)))
 		}
 	}
@@ -200,7 +201,7 @@ func (l *Log) replaceFiles(base int64) error {
 		return err
 	}
 	for _, name := range names {
-		_, suffix, ofSegment := parseSegmentName(name)
+		_, suffix, ofSegment := kafkafile.ParseName(name)
 		// Readers may still have a released segment.
 		if ofSegment && filepath.Ext(suffix) != deletedSuffix || name == epochsFile {
 			if err := l.pool.Remove(filepath.Join(l.dir, name)); err != nil {

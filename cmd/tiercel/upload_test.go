@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/tiercel/tiercel/internal/partitiondir"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -34,9 +34,9 @@ func TestUploadRetriesAndSendsEveryIndex(t *testing.T) {
 		"past the end": "\x00\x00\x00\x02\x7f\x00\x00\x00",
 	} {
 		dir := writePartition(t, map[string]string{
-			partitiondir.FileName(0, "log"): log, partitiondir.FileName(0, "index"): offsetIndex,
-			partitiondir.FileName(3, "snapshot"): "right", partitiondir.FileName(9, "snapshot"): "wrong",
-			partitiondir.FileName(9, "log"): "", "leader-epoch-checkpoint": "0\n2\n0 0\n1 5\n",
+			kafkafile.Name(0, kafkafile.Log): log, kafkafile.Name(0, kafkafile.OffsetIndex): offsetIndex,
+			kafkafile.Name(3, kafkafile.Snapshot): "right", kafkafile.Name(9, kafkafile.Snapshot): "wrong",
+			kafkafile.Name(9, kafkafile.Log): "", "leader-epoch-checkpoint": "0\n2\n0 0\n1 5\n",
 		})
 		attempts, got := 0, map[pb.IndexType]string{}
 		f := startFake(t, &fakeSidecar{onUpload: func(stream pb.SegmentService_UploadSegmentServer) error {
@@ -67,13 +67,13 @@ func TestUploadRetriesAndSendsEveryIndex(t *testing.T) {
 
 func TestUploadRefusesATornSegment(t *testing.T) {
 	whole := string(valueBatch("a"))
-	dir := writePartition(t, map[string]string{partitiondir.FileName(0, "log"): whole + whole[:len(whole)-1]})
+	dir := writePartition(t, map[string]string{kafkafile.Name(0, kafkafile.Log): whole + whole[:len(whole)-1]})
 	_, err := startFake(t, &fakeSidecar{}).run(t, "", "upload --all "+dir)
 	assert.ErrorContains(t, err, "position 69")
 }
 
 func TestUploadGivesUpOnASidecarThatStaysUnavailable(t *testing.T) {
-	dir := writePartition(t, map[string]string{partitiondir.FileName(0, "log"): string(valueBatch("a"))})
+	dir := writePartition(t, map[string]string{kafkafile.Name(0, kafkafile.Log): string(valueBatch("a"))})
 	f := startFake(t, &fakeSidecar{onUpload: func(pb.SegmentService_UploadSegmentServer) error { return errLostReply }})
 	_, err := f.run(t, "", "upload --all --retry-for 50ms "+dir)
 	assert.EqualError(t, err, "00000000000000000000.log: the reply was lost")

@@ -10,6 +10,10 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"unicode"
+
+	"golang.org/x/text/runes"
+	"golang.org/x/text/transform"
 
 	"github.com/tiercel/tiercel/internal/config"
 )
@@ -128,8 +132,9 @@ func readPEM(name, path string) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	// A byte-order mark would hide the block that follows it.
-	return bytes.ReplaceAll(content, []byte("\ufeff"), nil), nil
+	// A byte-order mark would hide the block that follows it, and joining files leaves one mid-text.
+	content, _, err = transform.Bytes(runes.Remove(runes.In(unicode.Cf)), content)
+	return content, err
 }
 
 func keyPair(cert, key []byte) ([]tls.Certificate, error) {

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog"
 )
 
@@ -46,9 +47,8 @@ func Partitions(dir string) (dirs []string, err error) {
 
 func holdsSegments(entries []os.DirEntry) bool {
 	return slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
-		digits, isLog := strings.CutSuffix(entry.Name(), ".log")
-		_, err := strconv.ParseUint(digits, 10, 63)
-		return isLog && err == nil
+		_, suffix, _ := kafkafile.ParseName(entry.Name())
+		return suffix == kafkafile.Log
 	})
 }
 

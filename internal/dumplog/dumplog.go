@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"github.com/tiercel/tiercel/internal/kafkafile"
 )
 
 // Options mirror the flags of Kafka's tool.
@@ -74,15 +76,15 @@ func Dump(ctx context.Context, out, errOut io.Writer, paths []string, opts Optio
 
 func (d *dumper) dump(path string) error {
 	switch suffix := filepath.Ext(path); {
-	case suffix == ".log" || strings.HasPrefix(suffix, ".after-"):
+	case suffix == kafkafile.Log || strings.HasPrefix(suffix, ".after-"):
 		return d.dumpLog(path)
-	case suffix == ".index" || suffix == ".index64":
+	case suffix == kafkafile.OffsetIndex || suffix == ".index64":
 		return d.dumpOffsetIndex(path)
-	case suffix == ".timeindex" || suffix == ".timeindex64":
+	case suffix == kafkafile.TimeIndex || suffix == ".timeindex64":
 		return d.dumpTimeIndex(path)
-	case suffix == ".txnindex":
+	case suffix == kafkafile.TxnIndex:
 		return d.dumpTransactions(path)
-	case suffix == ".snapshot":
+	case suffix == kafkafile.Snapshot:
 		return d.dumpSnapshot(path)
 	}
 	d.warn("Ignoring unknown file " + path)

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/localog/batch"
 )
@@ -31,7 +32,7 @@ func (d *dumper) eachEntry(path string, visit func(sizedFile, localog.IndexEntry
 	if d.IndexSanityCheck {
 		return -1, d.checkSanity(path)
 	}
-	log, err := openSized(stem(path) + ".log")
+	log, err := openSized(stem(path) + kafkafile.Log)
 	if err != nil {
 		return 0, err
 	}

@@ -1,19 +1,15 @@
 package ids
 
 import (
-	"fmt"
 	"maps"
 	"math"
 	"slices"
-	"strconv"
-	"strings"
+
+	"github.com/tiercel/tiercel/internal/kafkafile"
 )
 
 // EpochStart is the first offset written in a leader epoch.
-type EpochStart struct {
-	Epoch  int32 `json:"epoch"`
-	Offset int64 `json:"start_offset"`
-}
+type EpochStart = kafkafile.EpochStart
 
 // History is a log's leader epochs, oldest first.
 type History []EpochStart
@@ -22,7 +18,7 @@ type History []EpochStart
 func HistoryOf(epochs map[int32]int64) History {
 	h := make(History, 0, len(epochs))
 	for _, epoch := range slices.Sorted(maps.Keys(epochs)) {
-		h = append(h, EpochStart{epoch, epochs[epoch]})
+		h = append(h, EpochStart{Epoch: epoch, Offset: epochs[epoch]})
 	}
 	return h
 }
@@ -54,35 +50,21 @@ func (h History) Ascends() bool {
 	return true
 }
 
-// ParseCheckpoint reads a leader-epoch-checkpoint file.
-func ParseCheckpoint(text []byte) (History, error) {
-	fields := strings.Fields(strings.TrimPrefix(string(text), "\ufeff"))
-	if len(fields) == 0 {
-		return nil, nil
+// At returns the epoch in force at an offset. Before the first epoch, ok is false.
+func (h History) At(offset int64) (epoch int32, ok bool) {
+	if h = h.Until(offset); len(h) == 0 {
+		return 0, false
 	}
-	if len(fields)%2 != 0 || fields[0] != "0" || fields[1] != strconv.Itoa(len(fields)/2-1) {
-		return nil, fmt.Errorf("want version 0, a count, and that many lines of an epoch and an offset")
-	}
-	var h History
-	for pair := range slices.Chunk(fields[2:], 2) {
-		epoch, epochErr := strconv.ParseInt(pair[0], 10, 32)
-		offset, offsetErr := strconv.ParseInt(pair[1], 10, 64)
-		if epochErr != nil || offsetErr != nil {
-			return nil, fmt.Errorf("%.60q is not an epoch and an offset", strings.Join(pair, " "))
-		}
-		h = append(h, EpochStart{int32(epoch), offset})
-	}
-	if !h.Ascends() {
-		return nil, fmt.Errorf("its epochs and offsets do not ascend")
-	}
-	return h, nil
+	return h[len(h)-1].Epoch, true
 }
 
-// Checkpoint returns the text of a leader-epoch-checkpoint file.
-func (h History) Checkpoint() []byte {
-	text := fmt.Appendf(nil, "0\n%d\n", len(h))
-	for _, e := range h {
-		text = fmt.Appendf(text, "%d %d\n", e.Epoch, e.Offset)
+// Within returns the epochs that have some of the offsets from first to last,
+// each with the first of them that it has.
+func (h History) Within(first, last int64) (within History) {
+	for i, e := range h {
+		if start := max(e.Offset, first); start <= last && start < h.End(i) {
+			within = append(within, EpochStart{Epoch: e.Epoch, Offset: start})
+		}
 	}
-	return text
+	return within
 }

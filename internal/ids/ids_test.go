@@ -18,16 +18,3 @@ func TestBothFormsOfAnIDAreOne(t *testing.T) {
 		assert.Error(t, err, "%q", text)
 	}
 }
-
-func FuzzCheckpoint(f *testing.F) {
-	f.Add([]byte("0\n2\n1 0\n4 530\n"))
-	f.Add([]byte("\ufeff0\r\n1\r\n1 0"))
-	f.Fuzz(func(t *testing.T, text []byte) {
-		if history, err := ParseCheckpoint(text); err == nil {
-			again, err := ParseCheckpoint(history.Checkpoint())
-			require.NoError(t, err)
-			require.Equal(t, history, again)
-			require.True(t, history.Ascends())
-		}
-	})
-}

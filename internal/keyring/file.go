@@ -1,7 +1,6 @@
 package keyring
 
 import (
-	"bytes"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
@@ -11,6 +10,9 @@ import (
 	"os"
 	"path/filepath"
 	"time"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/gofrs/flock"
 
@@ -100,7 +102,8 @@ func read(path string) (*file, error) {
 // parse quotes nothing of the text in its errors, since it holds keys.
 func parse(text []byte) (*file, error) {
 	var f file
-	err := json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &f)
+	text, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), text) // What does not decode is not JSON either.
+	err := json.Unmarshal(text, &f)
 	if f.Version > Version {
 		return nil, fmt.Errorf("it has version %d, and this release reads up to %d", f.Version, Version)
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/segment"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -173,21 +174,21 @@ func (f *Files) IndexesAt(endOffset int64) ([]segment.Index, error) {
 		return nil, nil
 	}
 	var found []segment.Index
-	if data, err := f.add(f.beside(FileName(endOffset+1, "snapshot"))); err == nil {
+	if data, err := f.add(f.beside(kafkafile.Name(endOffset+1, kafkafile.Snapshot))); err == nil {
 		found = append(found, segment.Index{Type: pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT, Data: data})
 	} else if !errkind.NotFound.Has(err) {
 		return nil, err
 	}
-	path := f.beside(segment.IndexNames[pb.IndexType_INDEX_TYPE_LEADER_EPOCH])
+	path := f.beside(kafkafile.LeaderEpochs)
 	text, err := f.readSmall(path)
 	if err != nil || text == nil {
 		return found, err
 	}
-	history, err := ids.ParseCheckpoint(text)
+	history, err := kafkafile.ParseEpochs(text)
 	if err != nil {
 		return nil, errkind.DataLoss.Errorf("%q is damaged: %w", path, err)
 	}
-	return append(found, segment.Index{Type: pb.IndexType_INDEX_TYPE_LEADER_EPOCH, Data: segment.InMemory(history.Until(endOffset).Checkpoint())}), nil
+	return append(found, segment.Index{Type: pb.IndexType_INDEX_TYPE_LEADER_EPOCH, Data: segment.InMemory(kafkafile.FormatEpochs(ids.History(history).Until(endOffset)))}), nil
 }
 
 // readSmall returns nil for a file that does not exist.

@@ -6,35 +6,20 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"regexp"
-	"strconv"
 	"strings"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-var (
-	partitionDir = regexp.MustCompile(`^(.+)-(\d+)(\.[0-9a-f]{32}-(delete|future|stray))?$`)
-	logName      = regexp.MustCompile(`^(\d{20})\.log(\.deleted)?$`)
-)
-
-// FileName is the name of a segment's file.
-func FileName(baseOffset int64, suffix string) string {
-	return fmt.Sprintf("%020d.%s", baseOffset, suffix)
-}
-
 // BaseOffset returns the offset in the name of a .log file.
 func BaseOffset(path string) (int64, bool) {
-	match := logName.FindStringSubmatch(filepath.Base(path))
-	if match == nil {
-		return 0, false
-	}
-	offset, err := strconv.ParseInt(match[1], 10, 64)
-	return offset, err == nil
+	base, suffix, _ := kafkafile.ParseName(filepath.Base(path))
+	return base, strings.TrimSuffix(suffix, kafkafile.Deleted) == kafkafile.Log
 }
 
 // ReadDir returns the paths of a partition directory's .log files, oldest first.
@@ -77,29 +62,27 @@ func (f *Files) partitionFromDir() (string, int32, error) {
 	if err != nil {
 		return "", 0, err
 	}
-	if match := partitionDir.FindStringSubmatch(filepath.Base(dir)); match != nil {
-		if number, err := strconv.ParseInt(match[2], 10, 32); err == nil {
-			return match[1], int32(number), nil
-		}
+	if topic, number, _, ok := kafkafile.ParseDirName(filepath.Base(dir)); ok {
+		return topic, number, nil
 	}
 	return "", 0, errkind.Invalid.Errorf("the directory of %q is not named <topic>-<partition>, and no metadata names them", f.path)
 }
 
 // topicID reads partition.metadata. Without one, the id follows from the name.
 func (f *Files) topicID(topic string) (string, error) {
-	path := f.beside("partition.metadata")
-	text, err := f.readSmall(path)
+	path := f.beside(kafkafile.PartitionMetadata)
+	content, err := f.readSmall(path)
 	if err != nil {
 		return "", err
 	}
-	if len(text) == 0 {
+	text, err := kafkafile.ParseTopicID(content)
+	if err != nil {
+		return "", errkind.Invalid.Errorf("%q: %w", path, err)
+	}
+	if text == "" {
 		return ids.HashID([]byte("topic " + topic)).String(), nil
 	}
-	fields := strings.Fields(strings.ReplaceAll(strings.TrimPrefix(string(text), "\ufeff"), ":", " "))
-	if len(fields) != 4 || fields[0] != "version" || fields[1] != "0" || fields[2] != "topic_id" {
-		return "", errkind.Invalid.Errorf(`%q: want the lines "version: 0" and "topic_id: <id>"`, path)
-	}
-	id, err := ids.ParseID(fields[3])
+	id, err := ids.ParseID(text)
 	if err != nil {
 		return "", fmt.Errorf("%q: %w", path, err)
 	}

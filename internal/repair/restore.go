@@ -11,7 +11,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/partitiondir"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog"
 )
 
@@ -94,12 +94,14 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 		return Restored{}, err
 	}
 	small := map[string][]byte{
-		"partition.metadata":      fmt.Appendf(nil, "version: 0\ntopic_id: %s", result.TopicID),
-		"leader-epoch-checkpoint": epochsOf(l.History, span{result.LogStartOffset, result.LogEndOffset}).Checkpoint(),
+		kafkafile.PartitionMetadata: kafkafile.FormatTopicID(result.TopicID.String()),
+		// A log with no offsets still has the epoch in force.
+		kafkafile.LeaderEpochs: kafkafile.FormatEpochs(
+			l.History.Within(result.LogStartOffset, max(result.LogEndOffset-1, result.LogStartOffset))),
 	}
 	// Where the last offsets have no records, only a file's name can say where the log ends.
 	if len(files) == 0 || files[len(files)-1].next < result.LogEndOffset {
-		small[partitiondir.FileName(result.LogEndOffset, "log")] = nil
+		small[kafkafile.Name(result.LogEndOffset, kafkafile.Log)] = nil
 	}
 	var names []string
 	for _, f := range files {
@@ -188,16 +190,4 @@ func summarize(files []*logFile, wanted span) (Restored, error) {
 
 func disagreement(id ids.SegmentID, offset int64) error {
 	return errkind.DataLoss.Errorf("segment %s has offset %d inside a batch, where its neighbour has the end of one: they are not copies of one log", id, offset)
-}
-
-// epochsOf returns the epochs that have some of the offsets, or if there are
-// none, the epoch in force.
-func epochsOf(history ids.History, offsets span) (epochs ids.History) {
-	offsets.until = max(offsets.until, offsets.from+1)
-	for i, e := range history {
-		if has := (span{e.Offset, history.End(i)}).within(offsets); !has.empty() {
-			epochs = append(epochs, ids.EpochStart{Epoch: e.Epoch, Offset: has.from})
-		}
-	}
-	return epochs
 }

@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"io"
 
-	"github.com/tiercel/tiercel/internal/partitiondir"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -22,7 +22,7 @@ const (
 func (f *logFile) writeIndexes(ctx context.Context, work *workspace, stored *segment.Reader, reachesEnd bool) error {
 	download := func(kind pb.IndexType, offset int64, filter func(io.Writer) io.Writer) (string, error) {
 		pieces, _ := stored.IndexPieces(kind)
-		name := partitiondir.FileName(offset, segment.IndexNames[kind])
+		name := kafkafile.Name(offset, "."+segment.IndexNames[kind])
 		return name, work.write(name, func(w io.Writer) error { return stored.Copy(ctx, filter(w), pieces) })
 	}
 	has := func(kind pb.IndexType) bool {

@@ -12,7 +12,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/partitiondir"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog/batch"
 )
@@ -160,7 +160,7 @@ func (f *logFile) onBatch(_ int64, h batch.Header) error {
 // write notes the checksum of each chunk beside the log, which is how a later run
 // tells what it can keep. Neither file needs a sync for that.
 func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Reader, done *meter) (err error) {
-	f.names = []string{partitiondir.FileName(f.base, "log")}
+	f.names = []string{kafkafile.Name(f.base, kafkafile.Log)}
 	log, err := os.OpenFile(work.path(f.names[0]), os.O_RDWR|os.O_CREATE|os.O_APPEND, fileMode)
 	if err != nil {
 		return err

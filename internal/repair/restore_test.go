@@ -22,6 +22,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/testenv"
@@ -241,7 +242,7 @@ func TestRestoreKeepsOnlyIndexesThatAreRight(t *testing.T) {
 			r.put(log, c.indexes...)
 			_, files := r.restore(RestoreOptions{FromOffset: &c.from, ToOffset: &c.to}, log[c.from*size:(c.to+1)*size])
 			require.Equal(t, c.want, strings.Join(segmentFiles(files), " "))
-			require.Equal(t, string(c.aborts), files[partitiondir.FileName(c.from, "txnindex")])
+			require.Equal(t, string(c.aborts), files[kafkafile.Name(c.from, kafkafile.TxnIndex)])
 		})
 	}
 }
@@ -368,7 +369,7 @@ func TestRestoreResumesAfterKillAndChecksWhatItKeeps(t *testing.T) {
 	child.Stdout = os.Stderr
 	require.NoError(t, child.Start())
 	work := workspaceOf(to)
-	partial := work.path(partitiondir.FileName(0, "log"))
+	partial := work.path(kafkafile.Name(0, kafkafile.Log))
 	assert.Eventually(t, func() bool {
 		info, err := os.Stat(partial)
 		return err == nil && info.Size() > 1500

@@ -14,15 +14,15 @@ import (
 	"github.com/tiercel/tiercel/internal/durable"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 )
 
 const (
 	dirMode  = 0o750
 	fileMode = 0o640
 	// sumsDir has, for each log file, the big-endian CRC32C of each chunk written.
-	sumsDir      = "checksums-v1"
-	stagedDir    = "unfinished-restore"
-	maxNameBytes = 255
+	sumsDir   = "checksums-v1"
+	stagedDir = "unfinished-restore"
 )
 
 // workspace is where a restore is until it is whole. Any name but a partition's
@@ -38,8 +38,8 @@ func newWorkspace(to string, p ids.Partition) (*workspace, error) {
 	if err := ids.CheckTopic(p.Topic); err != nil {
 		return nil, err
 	}
-	if len(p.String()) > maxNameBytes {
-		return nil, errkind.Invalid.Errorf("the directory name %s passes %d bytes", p, maxNameBytes)
+	if len(p.String()) > kafkafile.MaxNameBytes {
+		return nil, errkind.Invalid.Errorf("the directory name %s passes %d bytes", p, kafkafile.MaxNameBytes)
 	}
 	if to == "" {
 		return nil, errkind.Invalid.Errorf("--to is empty: name a directory")
@@ -47,7 +47,7 @@ func newWorkspace(to string, p ids.Partition) (*workspace, error) {
 	id := ids.HashID([]byte("tiercel restore " + p.String()))
 	w := &workspace{
 		target: filepath.Join(to, p.String()),
-		dir:    filepath.Join(to, fmt.Sprintf("%.200s-%d.%x-stray", p.Topic, p.Number, id[:])),
+		dir:    filepath.Join(to, kafkafile.SideDirName(p.Topic, p.Number, id, kafkafile.StrayDir)),
 	}
 	err := w.checkTarget()
 	if _, staged := os.Lstat(w.path("")); errkind.Exists.Has(err) && errors.Is(staged, fs.ErrNotExist) {

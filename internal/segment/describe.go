@@ -10,6 +10,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -163,7 +164,7 @@ func epochBefore(checkpoint *io.SectionReader, first ids.EpochStart) *EpochEnd {
 	if n, _ := checkpoint.ReadAt(text, 0); n < len(text) {
 		return nil
 	}
-	history, _ := ids.ParseCheckpoint(text)
+	history, _ := kafkafile.ParseEpochs(text)
 	i := slices.IndexFunc(history, func(e ids.EpochStart) bool { return e.Epoch == first.Epoch && e.Offset <= first.Offset })
 	for before := i - 1; before >= 0; before-- {
 		if history[before].Offset < history[i].Offset {

@@ -8,6 +8,7 @@ import (
 	"github.com/tiercel/tiercel/internal/envelope"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -113,7 +114,7 @@ var IndexNames = map[pb.IndexType]string{
 	pb.IndexType_INDEX_TYPE_TIMESTAMP:         "timeindex",
 	pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT: "snapshot",
 	pb.IndexType_INDEX_TYPE_TRANSACTION:       "txnindex",
-	pb.IndexType_INDEX_TYPE_LEADER_EPOCH:      "leader-epoch-checkpoint",
+	pb.IndexType_INDEX_TYPE_LEADER_EPOCH:      kafkafile.LeaderEpochs,
 	pb.IndexType_INDEX_TYPE_OFFSET_64:         "index64",
 	pb.IndexType_INDEX_TYPE_TIMESTAMP_64:      "timeindex64",
 }
