@@ -2,7 +2,6 @@ package integration
 
 import (
 	"context"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -30,11 +29,8 @@ func TestTheTourInTheReadme(t *testing.T) {
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(readme, -1) {
 		script += string(block[1]) + settle
 	}
-	// A free port stands in for the default one, which may be somebody's sidecar.
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	address := listener.Addr().String()
-	require.NoError(t, listener.Close())
+	// Another port stands in for the default one, on which a real sidecar may be running.
+	address := testenv.ReserveAddress(t)
 
 	s3, bin := testenv.MinIO(t), t.TempDir()
 	require.NoError(t, os.Symlink(testenv.Binary(t), filepath.Join(bin, "tiercel")))

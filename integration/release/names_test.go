@@ -47,7 +47,7 @@ func TestReleasedFlagsRemain(t *testing.T) {
 				names = append(names, prefix+" "+name)
 			}
 		}
-		if strings.Contains(help, prefix+" [command]") {
+		if strings.Contains(help, prefix+" [command]") && prefix != "tiercel help" {
 			completions := run(t, "", slices.Concat([]string{testenv.Binary(t), "__complete"}, command, []string{""})...)
 			for _, child := range captures(`(?m)^([a-z][\w-]*)\t`, completions) {
 				visit(append(slices.Clone(command), child)...)

@@ -6,8 +6,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -94,14 +92,7 @@ func TestShutdownLeavesACopyResumable(t *testing.T) {
 			settings = append(settings, "segment.roots="+root, "store.upload.part.bytes=5MiB", "store.upload.concurrency=1", "shutdown.timeout.ms=600000")
 			s := start(t, store, dataDir, settings...)
 
-			stalled, noteStall := make(chan struct{}), sync.Once{}
-			proxy.SetHook(func(r testenv.Request) testenv.Fault {
-				if r.Operation != "UploadPart" || r.HTTP.URL.Query().Get("partNumber") != "3" {
-					return testenv.Fault{}
-				}
-				noteStall.Do(func() { close(stalled) })
-				return testenv.Fault{Stall: true, After: 1000}
-			})
+			awaitStall := stallThirdPart(t, proxy)
 			request, interrupted := brokerSegment(t, root, "events", 0, log), make(chan error, 1)
 			if owner == "hosted" {
 				s.append("events", log)
@@ -110,23 +101,10 @@ func TestShutdownLeavesACopyResumable(t *testing.T) {
 			} else {
 				go func() { _, err := s.copy(request); interrupted <- err }()
 			}
-			await(t, func(c *assert.CollectT) {
-				select {
-				case <-stalled:
-				default:
-					c.Errorf("the third part has not begun")
-				}
-			})
+			awaitStall()
 			s.stop()
 
-			sent := make(chan string, 100)
-			proxy.SetHook(func(r testenv.Request) testenv.Fault {
-				// The start-up check uploads a part too.
-				if r.Operation == "UploadPart" && strings.HasSuffix(r.Key, "/segment.log") {
-					sent <- r.HTTP.URL.Query().Get("partNumber")
-				}
-				return testenv.Fault{}
-			})
+			sent := recordDataParts(proxy)
 			resumed := start(t, store, dataDir, settings...)
 			if owner != "hosted" {
 				require.Equal(t, codes.Unavailable, status.Code(<-interrupted))
@@ -134,8 +112,7 @@ func TestShutdownLeavesACopyResumable(t *testing.T) {
 				require.NoError(t, err)
 			}
 			id := resumed.awaitSegment("events", 0).RemoteLogSegmentId
-			require.Len(t, sent, 2)
-			require.Equal(t, []string{"3", "4"}, []string{<-sent, <-sent})
+			require.Equal(t, []string{"3", "4"}, sent())
 			stored, err := resumed.read(id)
 			require.NoError(t, err)
 			require.True(t, bytes.Equal(log, stored), "the stored segment differs")

@@ -28,8 +28,8 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// patience is far more than anything takes on an idle machine.
-const patience = 90 * time.Second
+// waitTimeout is far more than anything takes on an idle machine.
+const waitTimeout = 90 * time.Second
 
 // noStore keeps the AWS credential chain at home when the store is a directory.
 var noStore = testenv.S3{Endpoint: "http://127.0.0.1:1", AccessKey: "unused", SecretKey: "unused", Region: "us-east-1"}
@@ -84,7 +84,7 @@ func startBinary(t *testing.T, binary string, store testenv.S3, dataDir string, 
 		case <-s.exited:
 			t.Fatalf("the sidecar has exited: %v", s.exit)
 		case <-time.After(20 * time.Millisecond):
-			require.Less(t, time.Since(began), patience, "the sidecar does not serve")
+			require.Less(t, time.Since(began), waitTimeout, "the sidecar does not serve")
 		}
 	}
 	if filepath.IsAbs(s.target) {
@@ -93,14 +93,6 @@ func startBinary(t *testing.T, binary string, store testenv.S3, dataDir string, 
 	s.httpAddress, s.conn = s.loggedAddress("serving metrics"), s.dial()
 	s.SegmentServiceClient, s.LogServiceClient, s.AdminServiceClient = pb.NewSegmentServiceClient(s.conn), pb.NewLogServiceClient(s.conn), pb.NewAdminServiceClient(s.conn)
 	return s
-}
-
-// behindProxy returns a bucket whose endpoint is a proxy, and the settings that name it.
-func behindProxy(t *testing.T) (testenv.S3, *testenv.Proxy, []string) {
-	store := testenv.MinIO(t)
-	proxy := testenv.NewProxy(t, store.Endpoint)
-	store.Endpoint = proxy.URL
-	return store, proxy, []string{"store.url=s3://" + store.Bucket + "/cluster", "store.endpoint=" + proxy.URL}
 }
 
 func (s *sidecar) dial(options ...grpc.DialOption) *grpc.ClientConn {
@@ -223,7 +215,7 @@ func joinData[T interface{ GetData() []byte }](replies []T) (data []byte) {
 
 func await(t *testing.T, check func(*assert.CollectT)) {
 	t.Helper()
-	require.EventuallyWithT(t, check, patience, 50*time.Millisecond)
+	require.EventuallyWithT(t, check, waitTimeout, 50*time.Millisecond)
 }
 
 func readFile(t require.TestingT, path ...string) []byte {
@@ -269,12 +261,18 @@ func brokerSegment(t *testing.T, root, topic string, baseOffset int64, batches [
 	return &pb.CopySegmentRequest{LogPath: path}
 }
 
-// run returns what a program printed.
+// run runs a program that must succeed, and returns its standard output.
 func run(t *testing.T, dir string, command ...string) string {
+	t.Helper()
+	return runWithStore(t, noStore, dir, command...)
+}
+
+// runWithStore is run with a store's credentials in the program's environment.
+func runWithStore(t *testing.T, store testenv.S3, dir string, command ...string) string {
 	t.Helper()
 	cmd := exec.CommandContext(t.Context(), command[0], command[1:]...)
 	var stderr bytes.Buffer
-	cmd.Dir, cmd.Env, cmd.Stderr = dir, append(os.Environ(), noStore.Env()...), &stderr
+	cmd.Dir, cmd.Env, cmd.Stderr = dir, append(os.Environ(), store.Env()...), &stderr
 	output, err := cmd.Output()
 	require.NoError(t, err, "%s\n%s%s", cmd, output, &stderr)
 	return string(output)

@@ -109,7 +109,8 @@ func dockerAnswers() bool {
 
 // composeMinIO brings up the compose file's MinIO as a project of its own.
 func composeMinIO() (S3, error) {
-	port, err := freePort()
+	// The server is shared, so its port stays reserved until this process ends.
+	port, _, err := reservePort()
 	if err != nil {
 		return S3{}, err
 	}

@@ -1,11 +1,7 @@
 package testenv
 
 import (
-	"errors"
-	"fmt"
 	"io"
-	"math/rand/v2"
-	"net"
 	"os"
 	"os/exec"
 	"sync"
@@ -65,16 +61,4 @@ func (t *tether) stop() {
 		_ = t.cmd.Wait()
 		tethers.Delete(t)
 	})
-}
-
-// freePort picks from below the range that the kernel hands out, so that the
-// port is still free when a stopped server comes back.
-func freePort() (int, error) {
-	for range 100 {
-		port := 12000 + rand.IntN(20000)
-		if l, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
-			return port, l.Close()
-		}
-	}
-	return 0, errors.New("no free port on loopback")
 }

@@ -29,14 +29,11 @@ func SeaweedFS(t testing.TB) *Server {
 			"-s3", "-s3.config=" + identities, "-s3.ip.bind=127.0.0.1", "-s3.port=" + endpoint.Port(), "-s3.port.iceberg=0",
 			"-s3.localSocket=" + filepath.Join(dir, "s3.sock"), "-filer.localSocket=" + filepath.Join(dir, "filer.sock")}
 		for _, flag := range []string{"master.port", "master.port.grpc", "volume.port", "volume.port.grpc", "filer.port", "filer.port.grpc", "s3.port.grpc"} {
-			port, err := freePort()
-			if err != nil {
-				return nil, nil, err
-			}
-			command = append(command, fmt.Sprintf("-%s=%d", flag, port))
+			port := strings.TrimPrefix(ReserveAddress(t), "127.0.0.1:")
+			command = append(command, fmt.Sprintf("-%s=%s", flag, port))
 			if service, ok := strings.CutSuffix(flag, ".port.grpc"); ok {
 				// No flag moves these sockets, and a killed server leaves them behind.
-				t.Cleanup(func() { os.Remove(fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%d.sock", service, port)) })
+				t.Cleanup(func() { os.Remove(fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%s.sock", service, port)) })
 			}
 		}
 		return command, nil, nil

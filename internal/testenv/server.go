@@ -2,7 +2,6 @@ package testenv
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -13,11 +12,12 @@ import (
 type Server struct {
 	S3
 
-	t         testing.TB
-	launch    launcher
-	dir       string
-	removeDir func()
-	process   *tether
+	t       testing.TB
+	launch  launcher
+	dir     string
+	process *tether
+	// release removes dir and gives up the port, which stays reserved while the server is stopped.
+	release func()
 }
 
 // launcher says how to run a server for an account, with its files in dir.
@@ -46,31 +46,31 @@ func ownServer(t testing.TB, region string, launch launcher) *Server {
 	must(t, err)
 	t.Cleanup(func() {
 		s.Stop()
-		s.removeDir()
+		s.release()
 	})
 	s.t, s.S3 = t, s.withBucket(t)
 	return s
 }
 
 func startServer(region string, launch launcher) (*Server, error) {
-	var failures error
-	// Another process can take the port first.
-	for range 3 {
-		port, err := freePort()
-		if err != nil {
-			return nil, err
-		}
-		s := &Server{S3: newAccount(port, region), launch: launch}
-		if s.dir, s.removeDir, err = scratchDir(); err != nil {
-			return nil, err
-		}
-		if err = s.start(); err == nil {
-			return s, nil
-		}
-		s.removeDir()
-		failures = errors.Join(failures, err)
+	port, releasePort, err := reservePort()
+	if err != nil {
+		return nil, err
 	}
-	return nil, failures
+	dir, removeDir, err := scratchDir()
+	if err != nil {
+		releasePort()
+		return nil, err
+	}
+	s := &Server{S3: newAccount(port, region), launch: launch, dir: dir, release: func() {
+		removeDir()
+		releasePort()
+	}}
+	if err := s.start(); err != nil {
+		s.release()
+		return nil, err
+	}
+	return s, nil
 }
 
 func (s *Server) start() error {

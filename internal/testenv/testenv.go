@@ -12,7 +12,6 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
-	"sync"
 	"testing"
 )
 
@@ -40,27 +39,6 @@ func Skip(t testing.TB, what string) {
 	}
 	t.Skip("needs " + what)
 }
-
-// Binary returns the path of the tiercel program: TIERCEL_TEST_BINARY, or else
-// one built for this test process, without the race detector.
-func Binary(t testing.TB) string {
-	t.Helper()
-	binary, err := buildOnce()
-	must(t, err)
-	return binary
-}
-
-var buildOnce = sync.OnceValues(func() (string, error) {
-	if binary := os.Getenv("TIERCEL_TEST_BINARY"); binary != "" {
-		return filepath.Abs(binary)
-	}
-	dir, _, err := scratchDir()
-	if err != nil {
-		return "", err
-	}
-	binary := filepath.Join(dir, "tiercel")
-	return binary, run(ModuleDir(), nil, "go", "build", "-race=false", "-buildvcs=false", "-o", binary, "./cmd/tiercel")
-})
 
 // ModuleDir returns the directory that holds go.mod.
 func ModuleDir() string { return moduleDir }

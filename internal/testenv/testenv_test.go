@@ -105,12 +105,15 @@ func TestMinIOAndItsDataGoWithAKilledTestProcess(t *testing.T) {
 	if os.Getenv(variable) != "" {
 		server := OwnMinIO(t)
 		fmt.Println(strings.TrimPrefix(server.Endpoint, "http://"), server.dir)
-		time.Sleep(time.Minute)
+		// The parent kills this process, and keeps its input open until then.
+		_, _ = io.Copy(io.Discard, os.Stdin)
 		return
 	}
 	Tool(t, "minio", "minio-server")
 	child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
 	child.Env = append(os.Environ(), variable+"=1")
+	_, err := child.StdinPipe()
+	require.NoError(t, err)
 	output, err := child.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, child.Start())
