@@ -4,8 +4,8 @@
 // A write that returns nil is durable. A Store is safe for concurrent use, and
 // what it returns belongs to the caller. Ids are in Kafka's 22-character form.
 //
-// Since the bucket is the truth, a damaged file is not fatal: it is renamed to
-// end in ".damaged", and the Store goes on empty, with Complete false.
+// The index can be rebuilt from the bucket, so a damaged file is not fatal: it is
+// renamed to end in ".damaged", and the Store goes on empty, with Complete false.
 package metadata
 
 import (
@@ -51,9 +51,12 @@ var (
 	journalBucket    = []byte("journal")
 	dataBuckets      = [][]byte{idsBucket, segmentsBucket, epochsBucket, partitionsBucket, pendingBucket, doomedBucket, journalBucket}
 
-	versionKey  = []byte("version")
-	sourceKey   = []byte("source")
-	completeKey = []byte("complete")
+	versionKey = []byte("version")
+	sourceKey  = []byte("source")
+	serverKey  = []byte("server")
+	// displacedKey marks a file that was created when another store's file was set aside.
+	displacedKey = []byte("displaced")
+	completeKey  = []byte("complete")
 )
 
 // Options are the arguments of Open.
@@ -62,6 +65,9 @@ type Options struct {
 	// Source names the bucket that is indexed. A file made for another one is
 	// renamed to end in ".other", since its deletes must not be carried out here.
 	Source string
+	// Server, if set, names the service that holds the bucket, and is compared as Source is.
+	// A file that records no server is taken to belong to this one.
+	Server string
 	// Log, if set, is told when a file is set aside.
 	Log *slog.Logger
 }
@@ -70,7 +76,7 @@ type Options struct {
 type Store struct {
 	options    Options
 	generation atomic.Int64
-	// swap is held for writing only to replace db.
+	// swap is locked for writing only while db is replaced.
 	swap sync.RWMutex
 	db   *bolt.DB
 
@@ -78,6 +84,8 @@ type Store struct {
 	queue      []*write
 	commitLock sync.Mutex
 }
+
+const otherSuffix = ".other"
 
 var errOtherSource = errors.New("it indexes another bucket")
 
@@ -88,6 +96,9 @@ func Open(options Options) (*Store, error) {
 	}
 	s := &Store{options: options}
 	err := s.open()
+	if errors.Is(err, errOtherSource) && s.neverUsed() {
+		err = s.bringBackOther()
+	}
 	if errors.Is(err, ErrDamaged) || errors.Is(err, errOtherSource) {
 		err = s.setAside(err)
 	}
@@ -119,11 +130,58 @@ func (s *Store) open() error {
 		}
 		s.db = db
 		var empty bool
-		if err := db.View(func(tx *bolt.Tx) (err error) { empty, err = s.checkHeader(tx); return err }); err != nil || !empty {
+		err = db.View(func(tx *bolt.Tx) (err error) { empty, err = s.checkHeader(tx); return err })
+		if err == nil && empty {
+			err = errors.Join(db.Update(s.create), durable.SyncDir(filepath.Dir(s.options.Path)))
+		}
+		if err != nil || s.options.Server == "" {
 			return err
 		}
-		return errors.Join(db.Update(s.create), durable.SyncDir(filepath.Dir(s.options.Path)))
+		return s.addToHeader(serverKey, s.options.Server)
 	})
+}
+
+// addToHeader writes only if the key is missing, so that a file on a full disk still opens.
+func (s *Store) addToHeader(key []byte, value string) error {
+	var present bool
+	err := s.db.View(func(tx *bolt.Tx) error { present = tx.Bucket(headerBucket).Get(key) != nil; return nil })
+	if err != nil || present {
+		return err
+	}
+	return s.db.Update(func(tx *bolt.Tx) error { return tx.Bucket(headerBucket).Put(key, []byte(value)) })
+}
+
+// neverUsed reports whether the file displaced another store's, and has recorded nothing since.
+// That is what a start with a mistyped store leaves behind.
+func (s *Store) neverUsed() (unused bool) {
+	err := guard(func() error {
+		return s.db.View(func(tx *bolt.Tx) error {
+			header := tx.Bucket(headerBucket)
+			unused = header.Get(displacedKey) != nil && header.Get(completeKey) == nil
+			for _, name := range dataBuckets {
+				first, _ := tx.Bucket(name).Cursor().First()
+				unused = unused && first == nil
+			}
+			return nil
+		})
+	})
+	return err == nil && unused
+}
+
+// bringBackOther replaces a file that was never used with the one that it displaced, so that a typo in the store's
+// settings loses no pending deletes. Once another store has been used, the displaced file may be out of date.
+func (s *Store) bringBackOther() error {
+	if err := s.db.Close(); err != nil {
+		return err
+	}
+	err := os.Rename(s.options.Path+otherSuffix, s.options.Path)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	if err := durable.SyncDir(filepath.Dir(s.options.Path)); err != nil {
+		return err
+	}
+	return s.open()
 }
 
 func (s *Store) checkHeader(tx *bolt.Tx) (empty bool, err error) {
@@ -149,6 +207,9 @@ func (s *Store) checkHeader(tx *bolt.Tx) (empty bool, err error) {
 	if string(header.Get(sourceKey)) != s.options.Source {
 		return false, errOtherSource
 	}
+	if server := string(header.Get(serverKey)); server != "" && s.options.Server != "" && server != s.options.Server {
+		return false, fmt.Errorf("%w, at %q", errOtherSource, server)
+	}
 	return false, nil
 }
 
@@ -168,7 +229,7 @@ func (s *Store) create(tx *bolt.Tx) error {
 func (s *Store) setAside(cause error) error {
 	aside := s.options.Path + ".damaged"
 	if errors.Is(cause, errOtherSource) {
-		aside = s.options.Path + ".other"
+		aside = s.options.Path + otherSuffix
 	}
 	s.options.Log.Warn("setting the metadata file aside", "to", aside, "cause", cause)
 	if db := s.db; db != nil {
@@ -179,7 +240,11 @@ func (s *Store) setAside(cause error) error {
 	if err := os.Rename(s.options.Path, aside); err != nil {
 		return err
 	}
-	return s.open()
+	err := s.open()
+	if err != nil || !errors.Is(cause, errOtherSource) {
+		return err
+	}
+	return s.addToHeader(displacedKey, "1")
 }
 
 // guard turns the panics and memory faults of bbolt on a damaged file into errors.
@@ -215,8 +280,8 @@ type write struct {
 	err  error
 }
 
-// update shares one commit among the writes that arrive during the one before.
-// bbolt's own Batch waits on a timer, and commits where a panic cannot be caught.
+// update commits together all the writes that arrived during the previous commit.
+// bbolt's own Batch is not used, because it waits on a timer and commits where a panic cannot be caught.
 func (s *Store) update(work func(*bolt.Tx) error) error {
 	mine := &write{work: work}
 	s.queueLock.Lock()
@@ -260,7 +325,8 @@ func (s *Store) Complete() (complete bool) {
 	return complete
 }
 
-// SetComplete records that the whole bucket was indexed, starting in generation.
+// SetComplete records that the whole bucket was indexed. It does nothing if the file
+// has been set aside since generation, which is what Generation returned when the indexing began.
 func (s *Store) SetComplete(generation int64) error {
 	return s.update(func(tx *bolt.Tx) error {
 		if generation != s.Generation() {

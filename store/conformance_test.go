@@ -121,6 +121,13 @@ func listings(t *testing.T, b, other handle) {
 	require.EqualValues(t, 4, page.Objects[0].Size)
 	require.WithinDuration(t, time.Now(), page.Objects[0].Modified, 10*time.Minute)
 
+	page, err = other.List(t.Context(), store.ListRequest{Prefix: "a/b/", Limit: 1})
+	require.NoError(t, err)
+	require.Len(t, page.Objects, 1)
+	page, err = other.List(t.Context(), store.ListRequest{Prefix: "a/b/", Token: page.Next})
+	require.NoError(t, err)
+	require.Equal(t, "a/b/d", page.Objects[0].Key)
+
 	for _, key := range all[3:5] {
 		require.NoError(t, b.Delete(t.Context(), store.DeleteRequest{Key: key}))
 	}

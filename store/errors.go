@@ -12,7 +12,8 @@ var (
 	ErrRange = errors.New("range passes the end of the object")
 	// ErrChecksum means that a body did not match its CRC32C or its size.
 	ErrChecksum = errors.New("body does not match its checksum")
-	// ErrNoUpload means that the upload was completed, aborted or has expired.
+	// ErrNoUpload means that the upload was completed or aborted, has expired, or
+	// can no longer be completed because it conflicted with another write.
 	ErrNoUpload = errors.New("no such upload")
 	// ErrInvalidPart means that a part to be joined is missing or was replaced.
 	ErrInvalidPart = errors.New("part is not as it was uploaded")

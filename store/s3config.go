@@ -20,6 +20,6 @@ type S3Config struct {
 	ServerSideEncryption string
 	// KMSKeyID chooses the key for "aws:kms".
 	KMSKeyID string
-	// StorageClass is empty for the store's default.
+	// StorageClass applies to each write that names no class itself. Empty means the store's default.
 	StorageClass string
 }

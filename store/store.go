@@ -40,7 +40,7 @@ type Bucket interface {
 	UploadPart(ctx context.Context, req UploadPartRequest) (Part, error)
 	// ListParts returns every part of an upload, by number.
 	ListParts(ctx context.Context, req ListPartsRequest) ([]Part, error)
-	// CompleteUpload joins parts into an object.
+	// CompleteUpload joins parts into an object. After ErrNoUpload or ErrInvalidPart, abort the upload and start anew.
 	CompleteUpload(ctx context.Context, req CompleteUploadRequest) error
 	// AbortUpload drops an upload and its parts. Aborting what is absent succeeds.
 	AbortUpload(ctx context.Context, req AbortUploadRequest) error
@@ -58,6 +58,8 @@ type PutRequest struct {
 	// IfAbsent fails the call with ErrExists if the key is taken. A store that
 	// lacks conditional writes ignores it, or fails with errors.ErrUnsupported.
 	IfAbsent bool
+	// StorageClass, if set, replaces the driver's class for this object. A directory has no classes.
+	StorageClass string
 }
 
 // GetRequest is the argument of [Bucket.Get].
@@ -79,6 +81,8 @@ type ListRequest struct {
 	Shallow bool
 	// Token is the Next of the previous page, or empty for the first.
 	Token string
+	// Limit, if above 0, asks for at most this many entries. A page never has more than 1,000.
+	Limit int
 }
 
 // Listing is one page of keys.
@@ -125,6 +129,8 @@ type Part struct {
 // CreateUploadRequest is the argument of [Bucket.CreateUpload].
 type CreateUploadRequest struct {
 	Key string
+	// StorageClass is as in PutRequest.
+	StorageClass string
 }
 
 // UploadPartRequest is the argument of [Bucket.UploadPart].

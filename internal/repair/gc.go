@@ -33,7 +33,7 @@ type GCOptions struct {
 const (
 	FailedCopy        = "failed_copy"
 	InterruptedDelete = "interrupted_delete"
-	// Scraps are markers and uploads that outlived their work. A segment beside them stays.
+	// Scraps are markers and unfinished uploads that finished work has left. Their segment is not removed.
 	Scraps = "scraps"
 	Probe  = "probe"
 )
@@ -54,9 +54,9 @@ type Leftover struct {
 // GCReport is what GC found.
 type GCReport struct {
 	Leftovers []Leftover `json:"leftovers"`
-	// Recent may belong to work in progress, and stay.
+	// Recent leftovers may belong to work in progress, so they are not removed.
 	Recent []Leftover `json:"recent"`
-	// Failed could not be examined or removed.
+	// Failed lists what could not be examined or removed.
 	Failed []Finding `json:"failed"`
 }
 
@@ -92,7 +92,7 @@ func (s *Store) GC(ctx context.Context, options GCOptions) (GCReport, error) {
 	return c.report, cmp.Or(context.Cause(ctx), err)
 }
 
-// run only picks suspects from the listings. Each is looked at again in its turn.
+// run uses the listings only to pick candidates. Each is listed again just before it is reported or removed.
 func (c *collector) run(ctx context.Context) error {
 	segments, probes := map[ids.SegmentID]bool{}, map[string][]store.Object{}
 	listed := meter{report: c.Progress, total: -1}
@@ -171,11 +171,11 @@ func (c *collector) describe(ctx context.Context, key, kind string, objects []st
 	return l, nil
 }
 
-// settle reports a leftover, and removes it if that is due.
-func (c *collector) settle(l Leftover, remove func() (bool, error)) (err error) {
+// reportOrRemove reports a leftover. With Delete, it also removes one whose grace period is over.
+func (c *collector) reportOrRemove(l Leftover, remove func() (bool, error)) (err error) {
 	switch {
 	case l.Objects+l.Uploads == 0:
-	// With no grace period, a store whose clock is ahead changes nothing.
+	// Without a grace period the time is not compared, since the store's clock may be ahead of ours.
 	case c.Grace > 0 && time.Since(time.UnixMilli(l.TouchedMs)) < c.Grace:
 		c.add(&c.report.Recent, l)
 	case !c.Delete:
@@ -198,8 +198,8 @@ func (c *collector) collectSegment(ctx context.Context, id ids.SegmentID) error 
 	if err != nil {
 		return err
 	}
-	// Another collector's marker is all that keeps a copy from succeeding just
-	// before that collector removes it.
+	// A recent marker may belong to another collector that is about to remove the
+	// segment. Without the marker, a copy could succeed just before that removal.
 	for name, object := range found.ByName {
 		if strings.HasPrefix(name, segment.CollectingPrefix) && time.Since(object.Modified) < segment.MarkerLifetime {
 			delete(found.ByName, name)
@@ -216,8 +216,8 @@ func (c *collector) collectSegment(ctx context.Context, id ids.SegmentID) error 
 	if err != nil {
 		return err
 	}
-	return c.settle(l, func() (bool, error) {
-		// Stopping half-way would leave a marker that holds off copies.
+	return c.reportOrRemove(l, func() (bool, error) {
+		// Stopping half-way would leave a marker that blocks copies.
 		ctx := context.WithoutCancel(ctx)
 		if kind != Scraps {
 			if removed, err := segment.Collect(ctx, c.writable, id); err != nil || !removed {
@@ -240,7 +240,7 @@ func (c *collector) collectProbe(ctx context.Context, key string, objects []stor
 	if err != nil {
 		return err
 	}
-	return c.settle(l, func() (bool, error) {
+	return c.reportOrRemove(l, func() (bool, error) {
 		select {
 		case <-time.After(min(probeLifetime-time.Since(time.UnixMilli(l.TouchedMs)), probeLifetime)):
 		case <-ctx.Done():

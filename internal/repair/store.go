@@ -54,7 +54,7 @@ func Open(ctx context.Context, c config.Config) (*Store, error) {
 	reading.ReadOnly = true
 	var err error
 	if s.bucket, err = storeclient.Open(ctx, reading); err == nil {
-		_, err = storeclient.Check(ctx, s.bucket, reading)
+		err = storeclient.CheckListing(ctx, s.bucket, reading)
 	}
 	if err == nil && !options.ReadOnly {
 		s.writable, err = storeclient.Open(ctx, options)
@@ -107,8 +107,8 @@ func (s *Store) list(ctx context.Context, request store.ListRequest, each func(s
 	}
 }
 
-// walk may show a directory in several parts, on a store that orders keys only
-// within a page.
+// walk calls each for every segment under prefix. On a store that orders keys only
+// within a page, it may report one segment several times, with some of its objects each time.
 func walk(ctx context.Context, b store.Bucket, prefix string, each func(segment.Objects)) error {
 	for w := segment.NewWalk(b, prefix); !w.Done(); {
 		page, err := w.Next(ctx)
@@ -150,7 +150,7 @@ func (m *meter) add(bytes int64) {
 // retries, before a run stops trying the rest.
 const outageFailures = 8
 
-// outage ends a run whose store has gone away.
+// outage counts a run's failures, and stops the run once the store seems to be down.
 type outage struct {
 	stop     context.CancelCauseFunc
 	failures int

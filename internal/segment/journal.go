@@ -16,11 +16,11 @@ type Journal interface {
 	Clear() error
 }
 
-// journalVersion changes with the records below. A journal of another version
-// is dropped, which costs only the resume.
-const journalVersion = 1
+// journalVersion is the version of the records below. Version 1 ended each part at the end of a block, and version 2
+// cuts parts at exact sizes. A release drops a journal that is newer than it knows, and starts the upload again.
+const journalVersion = 2
 
-// plan is what a resumed upload must do as the first attempt did.
+// plan holds the choices of the first attempt, which a resumed upload must repeat.
 type plan struct {
 	Version   int    `json:"version"`
 	Size      int64  `json:"size"`
@@ -35,8 +35,15 @@ type partRecord struct {
 	Size   int64  `json:"size"`
 	CRC32C uint32 `json:"crc32c"`
 	// Source is the checksum of the chunks' checksums.
-	Source uint32  `json:"source"`
-	Blocks []Block `json:"blocks"`
+	Source uint32 `json:"source"`
+	// Blocks are all that have bytes in the part. A block that is split between two parts is in both records.
+	Blocks []blockRecord `json:"blocks"`
+}
+
+type blockRecord struct {
+	Block
+	// Seal is the nonce and the tag of an encrypted block that is split between two parts, in hexadecimal.
+	Seal string `json:"seal,omitempty"`
 }
 
 func (p *partRecord) part() store.Part {
@@ -45,15 +52,17 @@ func (p *partRecord) part() store.Part {
 
 func partName(object string, number int) string { return object + "/" + strconv.Itoa(number) }
 
-// progress is a Journal that writes its plan only when it first has something
-// to say, so that a small plain segment costs it nothing.
+// refusalsName holds how often the store has refused to complete an upload of this copy.
+const refusalsName = "refusals"
+
+// progress writes the plan just before its first other record, so that a small unencrypted segment needs no write.
 type progress struct {
 	journal Journal
 	plan    plan
 	resumed bool
 
-	mu      sync.Mutex
-	planned bool
+	mu          sync.Mutex
+	planWritten bool
 }
 
 const planName = "plan"
@@ -69,11 +78,13 @@ func (p *progress) get(name string, into any) (bool, error) {
 func (p *progress) put(name string, value any) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !p.planned && !p.resumed {
+	if !p.planWritten {
+		// A resumed plan is written again too, because an older release would misread the records that follow.
+		p.plan.Version = journalVersion
 		if err := p.write(planName, p.plan); err != nil {
 			return err
 		}
-		p.planned = true
+		p.planWritten = true
 	}
 	return p.write(name, value)
 }

@@ -14,29 +14,32 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
+// maxRefusals is how many uploads of one copy the store may refuse to complete before the copy fails.
+const maxRefusals = 3
+
 // planPartBytes returns a part size of at least want with which size bytes fit
-// the store's limit on parts, also if coding makes every chunk longer.
+// the store's limit on parts, even if encryption makes every chunk longer.
 func planPartBytes(size, want int64) int64 {
 	needed := ceilDiv(size+size/1024, store.MaxParts-1)
 	return min(ceilDiv(max(want, needed), ChunkBytes)*ChunkBytes, store.MaxPartBytes-2*ChunkBytes)
 }
 
-// objectWriter makes one object of chunks, sending several parts at once.
+// objectWriter encodes chunks as blocks and uploads them as one object, several parts at once.
+// Every part but the last has exactly partBytes, as Cloudflare R2 demands, so a block may be split between two parts.
 type objectWriter struct {
 	*upload
 	name, key string
 	partBytes int64
 	// file, if set, is the object byte for byte, and parts stream from it.
 	file io.ReaderAt
-	// sent is told of plain bytes that the store has.
+	// sent is told how many more bytes of the source the store has.
 	sent func(bytes int64)
 
-	// taken is true if the key is known to hold an object, which then only has
-	// to be proved ours.
-	taken     bool
+	// exists is true if the key is known to hold an object. Nothing is sent then, and the object is only compared.
+	exists    bool
 	multipart store.Upload
-	// held are the parts that the store had when this attempt began.
-	held map[int]store.Part
+	// listed are the parts that the store had when this attempt began.
+	listed map[int]store.Part
 
 	senders *errgroup.Group
 	sending context.Context
@@ -46,24 +49,32 @@ type objectWriter struct {
 	size    int64
 	parts   []*partRecord
 	open    *openPart
+	// next is the journal's record of the part after the open one, if the store has that part.
+	next *partRecord
 }
 
-// openPart is the part that chunks are being added to.
+// openPart is the part that blocks are being added to.
 type openPart struct {
 	*partRecord
+	// start is its position in the object, and limit is its size when it is full.
+	start, limit int64
 	// kept is the journal's record, if the store has this part already.
 	kept       *partRecord
 	spool      *Spool
 	plainBytes int64
 }
 
-// newObject must be followed by close.
+// newObject returns a writer that the caller must close.
 func (u *upload) newObject(ctx context.Context, name string, plainBytes int64) (*objectWriter, error) {
 	w := &objectWriter{
-		upload: u, name: name, key: u.id.Dir() + name, taken: u.found.has(name), sent: func(int64) {},
+		upload: u, name: name, key: u.id.Dir() + name, exists: u.found.has(name), sent: func(int64) {},
 		partBytes: planPartBytes(plainBytes, u.progress.plan.PartBytes),
 	}
-	if err := w.resume(ctx); err != nil {
+	err := w.resume(ctx)
+	if err == nil {
+		w.next, err = w.storedPart(1)
+	}
+	if err != nil {
 		return nil, err
 	}
 	if !u.codec.plain() {
@@ -86,92 +97,119 @@ func (w *objectWriter) close() {
 	}
 }
 
-func (w *objectWriter) resume(ctx context.Context) error {
-	if !w.progress.resumed || w.taken {
-		return nil
+// add appends a chunk whose checksum is crc, and returns where it is stored.
+func (w *objectWriter) add(chunk []byte, crc uint32) (Block, error) {
+	if err := w.makeRoom(nil); err != nil {
+		return Block{}, err
 	}
-	if known, err := w.progress.get(w.name, &w.multipart.ID); err != nil || !known {
-		return err
+	stored, block, err := w.nextBlock(chunk, crc)
+	if err != nil {
+		return Block{}, err
 	}
-	w.multipart.Key = w.key
-	parts, err := w.Bucket.ListParts(ctx, store.ListPartsRequest{Upload: w.multipart})
-	if errors.Is(err, store.ErrNoUpload) {
-		w.multipart = store.Upload{}
-		return nil
+	for end := block.Position + block.Size; w.size < end; {
+		if err := w.makeRoom(&block); err != nil {
+			return Block{}, err
+		}
+		p := w.open
+		size := min(end-w.size, p.limit-p.Size)
+		if p.kept == nil {
+			if stored == nil {
+				stored = w.encodeAgain(chunk, crc, block)
+			}
+			if stored == nil && w.exists {
+				return Block{}, errStale
+			} else if stored == nil {
+				return Block{}, fmt.Errorf("%w: part %d of %s cannot be continued", store.ErrInvalidPart, p.Number-1, w.key)
+			}
+			if err := p.write(stored[w.size-block.Position:][:size], block.Block); err != nil {
+				return Block{}, err
+			}
+		}
+		p.Source = crc32.Update(p.Source, castagnoli, binary.BigEndian.AppendUint32(nil, crc))
+		p.Blocks = append(p.Blocks, block)
+		p.Size += size
+		w.size += size
 	}
-	w.held = make(map[int]store.Part, len(parts))
-	for _, part := range parts {
-		w.held[part.Number] = part
-	}
-	return err
+	w.open.plainBytes += int64(len(chunk))
+	return block.Block, nil
 }
 
-// add appends a chunk whose checksum is crc, and returns where it is stored.
-func (w *objectWriter) add(chunk []byte, crc uint32) (block Block, err error) {
-	if w.open != nil && w.open.Size >= w.partBytes {
-		err = w.sendOpenPart()
-	}
-	if err == nil && w.open == nil {
-		err = w.beginPart()
-	}
-	if err != nil {
-		return block, err
-	}
+// nextBlock returns the block for a chunk, and its bytes unless it begins in a part that the store has already.
+func (w *objectWriter) nextBlock(chunk []byte, crc uint32) (stored []byte, block blockRecord, _ error) {
 	p := w.open
 	if p.kept != nil {
 		if len(p.Blocks) == len(p.kept.Blocks) {
-			return block, errStale
+			return nil, block, errStale
 		}
-		block = p.kept.Blocks[len(p.Blocks)]
-	} else {
-		stored := chunk
-		if block = (Block{Position: w.size, Size: int64(len(chunk)), CRC32C: crc}); !w.codec.plain() {
-			stored, block = w.codec.encode(w.name, w.size, chunk, w.scratch)
-		}
-		p.CRC32C = joinChecksums(p.CRC32C, block.CRC32C, block.Size)
-		if p.spool != nil {
-			if _, err := p.spool.Write(stored); err != nil {
-				return block, fmt.Errorf("spooling a part: %w", err)
-			}
+		return nil, p.kept.Blocks[len(p.Blocks)], nil
+	}
+	// The store may have the end of this block in the next part, which can be kept only if the beginning matches it.
+	if w.next != nil && w.next.Blocks[0].Position == w.size {
+		stored = w.encodeAgain(chunk, crc, w.next.Blocks[0])
+		if stored != nil {
+			return stored, w.next.Blocks[0], nil
 		}
 	}
-	p.Source = crc32.Update(p.Source, castagnoli, binary.BigEndian.AppendUint32(nil, crc))
-	p.Blocks = append(p.Blocks, block)
-	p.Size += block.Size
-	p.plainBytes += int64(len(chunk))
-	w.size += block.Size
-	return block, nil
+	stored, block.Block = w.encode(w.codec, w.size, chunk, crc)
+	if w.codec.cipher != nil && p.Size+block.Size > p.limit {
+		block.Seal = sealOf(stored)
+	}
+	return stored, block, nil
 }
 
-func (w *objectWriter) beginPart() error {
-	p := &openPart{partRecord: &partRecord{Number: len(w.parts) + 1}}
-	w.open, w.parts = p, append(w.parts, p.partRecord)
-	if held, ok := w.held[p.Number]; ok || w.taken && w.progress.resumed {
-		var old partRecord
-		known, err := w.progress.get(partName(w.name, p.Number), &old)
-		if err != nil {
-			return err
-		}
-		agrees := w.taken || held.ETag == old.ETag && held.Size == old.Size && (held.CRC32C == 0 || held.CRC32C == old.CRC32C)
-		if known && agrees && len(old.Blocks) > 0 && old.Blocks[0].Position == w.size {
-			p.kept = &old
-		}
+func (w *objectWriter) encode(c codec, position int64, chunk []byte, crc uint32) ([]byte, Block) {
+	if c.plain() {
+		return chunk, Block{Position: position, Size: int64(len(chunk)), CRC32C: crc}
 	}
-	if p.kept == nil && w.file == nil && !w.taken {
-		p.spool = NewSpool(w.SpoolDir)
+	return c.encode(w.name, position, chunk, w.scratch)
+}
+
+// write adds all or some of a block's bytes to the part.
+func (p *openPart) write(piece []byte, block Block) error {
+	crc := block.CRC32C
+	if int64(len(piece)) < block.Size {
+		crc = checksum(piece)
+	}
+	p.CRC32C = joinChecksums(p.CRC32C, crc, int64(len(piece)))
+	if p.spool != nil {
+		if _, err := p.spool.Write(piece); err != nil {
+			return fmt.Errorf("spooling a part: %w", err)
+		}
 	}
 	return nil
 }
 
-// settle reports whether the open part needs no sending.
-func (w *objectWriter) settle() (bool, error) {
+// makeRoom sends the open part if it is full, and opens the next. split is the block that continues there, if any.
+func (w *objectWriter) makeRoom(split *blockRecord) (err error) {
+	if w.open != nil && w.open.Size == w.open.limit {
+		err = w.sendOpenPart()
+	}
+	if err != nil || w.open != nil {
+		return err
+	}
+	p := &openPart{partRecord: &partRecord{Number: len(w.parts) + 1}, start: w.size, limit: w.partBytes}
+	w.open, w.parts = p, append(w.parts, p.partRecord)
+	switch old := w.next; {
+	case old != nil && (split == nil && old.Blocks[0].Position == w.size || split != nil && old.Blocks[0] == *split):
+		p.kept = old
+		// A finished object is compared part by part as it was sent, and version 1 of the journal had other sizes.
+		p.limit = max(p.limit, old.Size)
+	case w.file == nil && !w.exists:
+		p.spool = NewSpool(w.SpoolDir)
+	}
+	w.next, err = w.storedPart(p.Number + 1)
+	return err
+}
+
+// skipOpenPart closes the open part without sending it if the store has its bytes, and reports whether it did.
+func (w *objectWriter) skipOpenPart() (bool, error) {
 	p := w.open
 	if p.kept != nil {
-		if p.kept.Source != p.Source || len(p.kept.Blocks) != len(p.Blocks) {
+		if p.kept.Source != p.Source || p.kept.Size != p.Size || len(p.kept.Blocks) != len(p.Blocks) {
 			return false, errStale
 		}
 		p.ETag, p.CRC32C = p.kept.ETag, p.kept.CRC32C
-	} else if !w.taken {
+	} else if !w.exists {
 		return false, nil
 	}
 	w.sent(p.plainBytes)
@@ -183,14 +221,15 @@ func (w *objectWriter) body(ctx context.Context, p *openPart) *io.SectionReader 
 	if p.spool != nil {
 		return w.Quota.Pace(ctx, p.spool.Content())
 	}
-	return w.Quota.Pace(ctx, io.NewSectionReader(w.file, p.Blocks[0].Position, p.Size))
+	return w.Quota.Pace(ctx, io.NewSectionReader(w.file, p.start, p.Size))
 }
 
 func (w *objectWriter) sendOpenPart() error {
 	if err := context.Cause(w.sending); err != nil {
 		return err
 	}
-	if settled, err := w.settle(); err != nil || settled {
+	skipped, err := w.skipOpenPart()
+	if err != nil || skipped {
 		return err
 	}
 	if w.multipart.ID == "" {
@@ -211,7 +250,8 @@ func (w *objectWriter) beginMultipart(ctx context.Context) (err error) {
 	if err := mark(ctx, w.Bucket, w.id, uploadingName); err != nil {
 		return err
 	}
-	if w.multipart, err = w.Bucket.CreateUpload(ctx, store.CreateUploadRequest{Key: w.key}); err != nil {
+	w.multipart, err = w.Bucket.CreateUpload(ctx, store.CreateUploadRequest{Key: w.key, StorageClass: w.StorageClass})
+	if err != nil {
 		return err
 	}
 	return w.progress.put(w.name, w.multipart.ID)
@@ -233,34 +273,59 @@ func (w *objectWriter) sendPart(p *openPart) error {
 	return nil
 }
 
-// commit makes the object, or proves that the one at its key is the same.
+// commit creates the object, or confirms that the one at its key has the same content.
 func (w *objectWriter) commit(ctx context.Context) (err error) {
-	if len(w.parts) == 1 && w.multipart.ID == "" && !w.taken {
+	if len(w.parts) == 1 && w.multipart.ID == "" && !w.exists {
 		err = w.putWhole(ctx)
 	} else {
 		err = w.completeParts(ctx)
 	}
 	switch {
 	case errors.Is(err, store.ErrExists):
-		return w.prove(ctx)
+		return w.compare(ctx)
 	case errors.Is(err, store.ErrNoUpload), errors.Is(err, store.ErrInvalidPart):
-		// The upload has expired, or an earlier try completed it and its reply was lost.
-		if proof := w.prove(ctx); !errors.Is(proof, store.ErrNotFound) {
-			return proof
+		// An earlier request may have completed the upload, and its reply was lost.
+		if compared := w.compare(ctx); !errors.Is(compared, store.ErrNotFound) {
+			return compared
 		}
+		return w.discardUpload(ctx, err)
 	}
 	return err
 }
 
+// discardUpload aborts an upload that the store will not complete, so that the next attempt starts a new one.
+// It returns the refusal, or after maxRefusals an error that callers do not retry at once.
+func (w *objectWriter) discardUpload(ctx context.Context, refusal error) error {
+	if err := w.Bucket.AbortUpload(ctx, store.AbortUploadRequest{Upload: w.multipart}); err != nil {
+		return fmt.Errorf("%w, after: %s", err, refusal.Error())
+	}
+	var refusals int
+	if _, err := w.progress.get(refusalsName, &refusals); err != nil {
+		return err
+	}
+	refusals++
+	if refusals >= maxRefusals {
+		return errkind.Precondition.Errorf("the store has refused to complete %d uploads of this segment; "+
+			"a store.upload.part.bytes above the segment's size avoids multipart uploads: %s", refusals, refusal.Error())
+	}
+	if err := w.progress.put(refusalsName, refusals); err != nil {
+		return err
+	}
+	return refusal
+}
+
 func (w *objectWriter) putWhole(ctx context.Context) error {
 	p := w.open
-	// Encrypting again gives other bytes, so only a record could prove them ours.
+	// Encrypting again gives other bytes, so a later attempt needs this record to recognise the object.
 	if w.codec.cipher != nil {
 		if err := w.progress.put(partName(w.name, p.Number), p.partRecord); err != nil {
 			return err
 		}
 	}
-	if err := w.Bucket.Put(ctx, store.PutRequest{Key: w.key, Body: w.body(ctx, p), CRC32C: p.CRC32C, IfAbsent: true}); err != nil {
+	err := w.Bucket.Put(ctx, store.PutRequest{
+		Key: w.key, Body: w.body(ctx, p), CRC32C: p.CRC32C, IfAbsent: true, StorageClass: w.StorageClass,
+	})
+	if err != nil {
 		return err
 	}
 	w.sent(p.plainBytes)
@@ -274,7 +339,7 @@ func (w *objectWriter) completeParts(ctx context.Context) error {
 	if err := w.senders.Wait(); err != nil {
 		return err
 	}
-	if w.taken {
+	if w.exists {
 		return store.ErrExists
 	}
 	if err := w.sourceUnchanged(); err != nil {
@@ -287,23 +352,27 @@ func (w *objectWriter) completeParts(ctx context.Context) error {
 	return w.Bucket.CompleteUpload(ctx, request)
 }
 
-// prove downloads the object and compares it with the parts.
-func (w *objectWriter) prove(ctx context.Context) error {
+// compare downloads the object, and fails unless it matches the parts' sizes and checksums.
+func (w *objectWriter) compare(ctx context.Context) error {
 	body, err := w.Bucket.Get(ctx, store.GetRequest{Key: w.key})
 	if err != nil {
 		return err
 	}
 	defer body.Close()
-	foreign := errkind.Exists.Errorf("%s holds other content, with no manifest: delete the segment, or let `tiercel gc` remove it", w.key)
+	foreign := errkind.Exists.Errorf(
+		"%s holds other content, with no manifest: delete the segment, or let `tiercel gc` remove it", w.key)
 	for _, p := range w.parts {
 		sum := crc32.New(castagnoli)
-		if n, err := io.Copy(sum, io.LimitReader(body, p.Size)); err != nil {
+		n, err := io.Copy(sum, io.LimitReader(body, p.Size))
+		if err != nil {
 			return err
-		} else if n != p.Size || sum.Sum32() != p.CRC32C {
+		}
+		if n != p.Size || sum.Sum32() != p.CRC32C {
 			return foreign
 		}
 	}
-	if n, err := io.Copy(io.Discard, io.LimitReader(body, 1)); err != nil || n == 0 {
+	extra, err := io.Copy(io.Discard, io.LimitReader(body, 1))
+	if err != nil || extra == 0 {
 		return err
 	}
 	return foreign

@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// removalTimeout ends a removal long before copies stop heeding its marker.
+	// removalTimeout is far below MarkerLifetime, so that a removal has ended before copies ignore its marker.
 	removalTimeout = 10 * time.Minute
-	// MarkerLifetime is how long a collecting marker holds off copies.
+	// MarkerLifetime is how long a collecting marker blocks copies of its segment.
 	MarkerLifetime = time.Hour
 )
 
@@ -52,13 +52,13 @@ func Collect(ctx context.Context, bucket store.Bucket, id ids.SegmentID) (remove
 	return Uploader{Bucket: bucket}.Collect(ctx, id)
 }
 
-// Collect is the function Collect with the uploader's own marker, which does not
-// hold off that uploader's later copies if the work is cut short.
+// Collect is like the function Collect, but names its marker after the uploader.
+// If it is interrupted, the leftover marker then does not block that uploader's later copies.
 func (up Uploader) Collect(ctx context.Context, id ids.SegmentID) (removed bool, err error) {
 	bucket := up.Bucket
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
-	// A copy that publishes after the look below sees this marker, and fails.
+	// A copy that writes its manifest after the listing below will see this marker, and fail.
 	marker := CollectingPrefix + cmp.Or(up.ID, ids.NewID()).String()
 	if err := mark(ctx, bucket, id, marker); err != nil {
 		return false, err
@@ -83,12 +83,12 @@ func (up Uploader) Collect(ctx context.Context, id ids.SegmentID) (removed bool,
 // Marked reports whether a listing shows the uploader's own marker.
 func (up Uploader) Marked(found Objects) bool { return found.has(CollectingPrefix + up.ID.String()) }
 
-// Unmark removes that marker, which a Collect that was cut short has left.
+// Unmark removes the uploader's own marker, which an interrupted Collect has left.
 func (up Uploader) Unmark(ctx context.Context, id ids.SegmentID) error {
 	return remove(ctx, up.Bucket, id, CollectingPrefix+up.ID.String())
 }
 
-// Scraps returns the markers that outlived their work, but for that of a delete.
+// Scraps returns the uploading and collecting markers, which are leftovers once their work has ended.
 func (o Objects) Scraps() []store.Object {
 	var scraps []store.Object
 	for name, object := range o.ByName {

@@ -9,8 +9,8 @@ import (
 
 const spoolMemoryBytes = 128 << 10
 
-// Spool holds bytes until they are sent: a few in memory, more in a file that
-// has no name, so that a crash leaves nothing behind.
+// Spool holds bytes until they are sent. A small amount stays in memory. More goes
+// to a file that is unlinked at once, so that a crash leaves nothing behind.
 type Spool struct {
 	dir    string
 	memory []byte

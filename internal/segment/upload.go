@@ -19,6 +19,8 @@ import (
 type Uploader struct {
 	Bucket      store.Bucket
 	Compression string
+	// StorageClass applies to the data and the indexes. Manifests and markers get the store's default.
+	StorageClass string
 	// Keyring, if not nil, encrypts new segments.
 	Keyring     *keyring.Keyring
 	PartBytes   int64
@@ -125,7 +127,8 @@ func (u *upload) loadPlan() (err error) {
 	if err != nil {
 		return err
 	}
-	u.progress.resumed = known && p.Version == journalVersion && p.Size == size && (p.Layout.Encryption != nil) == (u.Keyring != nil)
+	u.progress.resumed = known && p.Version <= journalVersion && p.Size == size &&
+		(p.Layout.Encryption != nil) == (u.Keyring != nil)
 	if !u.progress.resumed {
 		if known {
 			if err := u.Journal.Clear(); err != nil {

@@ -48,12 +48,14 @@ func (s *sidecar) openTier(faults faults) error {
 		objects = faults.wrapBucket(opened)
 	}
 
-	// The default store moves with data.dir, and is then still the same.
+	// The default store lies inside data.dir, so it stays the same store when data.dir moves.
 	source := strings.TrimRight(c.Store.URL, "/")
 	if c.Store.URL == "file://"+filepath.Join(c.DataDir, "remote") {
 		source = "default"
 	}
-	meta, err := metadata.Open(metadata.Options{Path: filepath.Join(c.DataDir, "metadata.db"), Source: source, Log: s.log})
+	meta, err := metadata.Open(metadata.Options{
+		Path: filepath.Join(c.DataDir, "metadata.db"), Source: source, Server: storeclient.Server(opened), Log: s.log,
+	})
 	if err != nil {
 		return err
 	}
@@ -74,6 +76,7 @@ func (s *sidecar) openTier(faults faults) error {
 			Uploader: segment.Uploader{
 				Bucket: objects, Compression: c.Store.Compression, Keyring: keys, PartBytes: c.Store.PartBytes,
 				Concurrency: c.Store.UploadConcurrency, SpoolDir: s.spoolDir, Quota: copyQuota, ID: uploaderID,
+				StorageClass: c.Store.StorageClass,
 			},
 			Metadata: meta, ReadOnly: c.Store.ReadOnly, Health: health, RefreshPages: c.RefreshPages,
 			Check: func(ctx context.Context) (bool, error) {
@@ -116,7 +119,8 @@ func (s *sidecar) checkStore() error {
 	switch {
 	case err == nil:
 	case errors.Is(err, store.ErrUnavailable), errors.Is(err, store.ErrFull), ctx.Err() != nil:
-		s.log.Warn("the store is down: existing logs work, and tiering starts once it answers", "error", err)
+		s.log.Warn("the store or its source of credentials is down: existing logs work, and tiering starts once it answers",
+			"error", err)
 	case c.CheckRequired:
 		return err
 	default:

@@ -14,10 +14,10 @@ import (
 
 const (
 	defaultStallTimeout = 30 * time.Second
-	// The waits between these add up to about 3 s.
+	// The waits between these attempts add up to about 3 s.
 	maxAttempts = 7
 	firstWait   = 50 * time.Millisecond
-	// A stall has already cost the caller a long wait.
+	// Stalls get fewer attempts, because each costs the caller a whole stall timeout.
 	maxStalls = 2
 )
 
@@ -25,21 +25,21 @@ var errStalled = errors.New("no progress")
 
 // watchdog cancels an attempt that goes too long without progress.
 type watchdog struct {
-	ctx      context.Context
-	cancel   context.CancelCauseFunc
-	timer    *time.Timer
-	patience time.Duration
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	timer   *time.Timer
+	timeout time.Duration
 }
 
-func watch(ctx context.Context, patience time.Duration) *watchdog {
-	w := &watchdog{patience: patience}
+func watch(ctx context.Context, timeout time.Duration) *watchdog {
+	w := &watchdog{timeout: timeout}
 	ctx, w.cancel = context.WithCancelCause(ctx)
-	w.timer = time.AfterFunc(patience, func() { w.cancel(errStalled) })
+	w.timer = time.AfterFunc(timeout, func() { w.cancel(errStalled) })
 	w.ctx = progress.With(ctx, w.restart)
 	return w
 }
 
-func (w *watchdog) restart() { w.timer.Reset(w.patience) }
+func (w *watchdog) restart() { w.timer.Reset(w.timeout) }
 
 func (w *watchdog) pause() { w.timer.Stop() }
 
@@ -48,12 +48,12 @@ func (w *watchdog) finish(operation, key string, err error) error {
 	w.timer.Stop()
 	w.cancel(nil)
 	if errors.Is(err, context.Canceled) && errors.Is(context.Cause(w.ctx), errStalled) {
-		return fmt.Errorf("%s %q: %w: %w for %s", operation, key, store.ErrUnavailable, errStalled, w.patience)
+		return fmt.Errorf("%s %q: %w: %w for %s", operation, key, store.ErrUnavailable, errStalled, w.timeout)
 	}
 	return err
 }
 
-// retries is what remains of one call's allowance of attempts.
+// retries counts one call's failed attempts, and spaces out the next ones.
 type retries struct {
 	failures, stalls int
 	waits            backoff.ExponentialBackOff
@@ -84,8 +84,8 @@ type call struct {
 	operation, key string
 	bytes          int64
 	writes         bool
-	// slowness multiplies the stall timeout.
-	slowness int64
+	// timeoutFactor multiplies the stall timeout.
+	timeoutFactor int64
 }
 
 func retry[Request, Reply any](ctx context.Context, b *wrapped, c call, req Request,
@@ -94,16 +94,16 @@ func retry[Request, Reply any](ctx context.Context, b *wrapped, c call, req Requ
 	if c.writes && b.options.ReadOnly {
 		return reply, fmt.Errorf("%s %q: %w", c.operation, c.key, store.ErrReadOnly)
 	}
-	var allowance retries
+	var tries retries
 	for {
-		started, dog := time.Now(), watch(ctx, b.options.StallTimeout*time.Duration(max(c.slowness, 1)))
+		started, dog := time.Now(), watch(ctx, b.options.StallTimeout*time.Duration(max(c.timeoutFactor, 1)))
 		reply, err = attempt(dog.ctx, req)
 		if err = dog.finish(c.operation, c.key, err); err == nil {
 			b.options.Observe(c.operation, c.bytes, time.Since(started), nil)
 			return reply, nil
 		}
 		b.options.Observe(c.operation, 0, time.Since(started), err)
-		if err = allowance.wait(ctx, err); err != nil {
+		if err = tries.wait(ctx, err); err != nil {
 			return reply, err
 		}
 	}

@@ -11,6 +11,9 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"reflect"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -32,6 +35,135 @@ func (r *rig) checksClean() {
 	uploads, err := r.ListUploads(r.t.Context(), store.ListUploadsRequest{})
 	require.NoError(r.t, err)
 	require.Empty(r.t, uploads)
+}
+
+// The proxy names each request after the method of store.Bucket that sends it.
+func TestCheckTriesEveryMethodAndNamesItsPermission(t *testing.T) {
+	actions := map[string]string{
+		"Put": "s3:PutObject", "Get": "s3:GetObject", "List": "s3:ListBucket", "Delete": "s3:DeleteObject",
+		"CreateUpload": "s3:PutObject", "UploadPart": "s3:PutObject", "CompleteUpload": "s3:PutObject",
+		"ListParts": "s3:ListMultipartUploadParts", "AbortUpload": "s3:AbortMultipartUpload",
+		"ListUploads": "s3:ListBucketMultipartUploads",
+	}
+	onEachDriver(t, func(t *testing.T, r *rig) {
+		for method := range reflect.TypeFor[store.Bucket]().Methods() {
+			r.proxy.SetHook(func(req request) fault {
+				if req.Operation == method.Name {
+					return fault{Status: 403, Code: "AccessDenied", Message: "not with " + r.server.SecretKey}
+				}
+				return fault{}
+			})
+			for range 3 {
+				_, err := r.check()
+				require.ErrorContains(t, err, "lack "+actions[method.Name]+" on", "the check must try %s", method.Name)
+				require.NotContains(t, err.Error(), r.server.SecretKey)
+			}
+			r.proxy.SetHook(nil)
+			page, err := r.List(t.Context(), store.ListRequest{})
+			require.NoError(t, err)
+			uploads, err := r.ListUploads(t.Context(), store.ListUploadsRequest{})
+			require.NoError(t, err)
+			require.LessOrEqual(t, len(page.Objects)+len(uploads), 3, "repeated failures pile nothing up")
+			r.checksClean()
+		}
+	})
+}
+
+func TestCheckCostsWhatTheManualSays(t *testing.T) {
+	manual, err := os.ReadFile(filepath.Join(testenv.ModuleDir(), "docs", "stores.md"))
+	require.NoError(t, err)
+	onEachDriver(t, func(t *testing.T, r *rig) {
+		// On MinIO, listing all uploads under a prefix takes a second request.
+		const forMinIO = 1
+		for _, objects := range []int{3, 30} {
+			for i := range objects {
+				require.NoError(t, r.put(fmt.Sprint("topic/", objects, "/", i), nil))
+			}
+			r.proxy.Reset()
+			_, err := r.check()
+			require.NoError(t, err)
+			require.Contains(t, string(manual), fmt.Sprintf("The check makes %d requests", r.proxy.Total().Requests-forMinIO))
+
+			r.proxy.Reset()
+			_, err = Check(t.Context(), r.Bucket, Options{ReadOnly: true})
+			require.NoError(t, err)
+			require.Equal(t, r.proxy.Total().Requests, r.proxy.Count("List").Requests+r.proxy.Count("Get").Requests)
+			require.Contains(t, string(manual), fmt.Sprintf("only lists and reads, in %d requests", r.proxy.Total().Requests))
+		}
+	})
+}
+
+// editListing answers listings with what edit makes of the request or of the true reply.
+type editListing struct {
+	store.Bucket
+	edit func(store.ListRequest) (store.Listing, error)
+}
+
+func (b editListing) List(_ context.Context, req store.ListRequest) (store.Listing, error) {
+	return b.edit(req)
+}
+
+func TestCheckNamesWhatListingsLack(t *testing.T) {
+	r := onFiles(t, Options{})
+	for _, key := range []string{"a/b/1", "a-b/1", "c/1"} {
+		require.NoError(t, r.put(key, nil))
+	}
+	list := func(req store.ListRequest) (store.Listing, error) { return r.List(t.Context(), req) }
+	// sorted lists in another order, with the number of keys already returned as its token.
+	sorted := func(order func(a, b string) int) func(store.ListRequest) (store.Listing, error) {
+		return func(req store.ListRequest) (store.Listing, error) {
+			page, err := list(store.ListRequest{Prefix: req.Prefix, Shallow: req.Shallow})
+			slices.SortFunc(page.Objects, func(a, b store.Object) int { return order(a.Key, b.Key) })
+			done, _ := strconv.Atoi(req.Token)
+			if page.Objects = page.Objects[done:]; req.Limit > 0 && len(page.Objects) > req.Limit {
+				page.Objects, page.Next = page.Objects[:req.Limit], strconv.Itoa(done+req.Limit)
+			}
+			return page, err
+		}
+	}
+	check := func(readOnly bool, edit func(store.ListRequest) (store.Listing, error)) error {
+		_, err := Check(t.Context(), editListing{r.Bucket, edit}, Options{ReadOnly: readOnly})
+		return err
+	}
+	for _, readOnly := range []bool{false, true} {
+		backwards := sorted(func(a, b string) int { return strings.Compare(b, a) })
+		require.ErrorContains(t, check(readOnly, backwards), "list keys in order, page by page (an S3 Express")
+		require.NoError(t, check(readOnly, sorted(func(a, b string) int {
+			return slices.Compare(strings.Split(a, "/"), strings.Split(b, "/"))
+		})), "SeaweedFS's order")
+		require.ErrorContains(t, check(readOnly, func(req store.ListRequest) (store.Listing, error) {
+			req.Shallow = false
+			return list(req)
+		}), "ignores the delimiter")
+	}
+	stale := func(store.ListRequest) (store.Listing, error) { return store.Listing{}, nil }
+	require.ErrorContains(t, check(false, stale), "list an object as soon as it is written")
+}
+
+func TestCheckNamesTheRulesOfOtherBuckets(t *testing.T) {
+	onEachDriver(t, func(_ *testing.T, r *rig) {
+		// In a directory bucket, the prefix of a listing of uploads must end in a slash.
+		r.proxy.SetHook(func(req request) fault {
+			if req.Operation == "ListUploads" && !strings.HasSuffix(req.HTTP.URL.Query().Get("prefix"), "/") {
+				return fault{Status: 400, Code: "InvalidRequest"}
+			}
+			return fault{}
+		})
+		r.advises("list the unfinished uploads of one key (an S3 Express directory bucket cannot", func(*Options) {})
+
+		// S3 hides that a key is missing from a caller whose s3:ListBucket does not apply.
+		r.inject("Get", testenv.Deny())
+		r.advises("an unconditional s3:ListBucket", func(o *Options) { o.ReadOnly = true })
+
+		r.inject("CompleteUpload", fault{}, fault{Status: 400, Code: "InvalidPart"})
+		r.advises("must be able to complete an upload", func(*Options) {})
+		r.checksClean()
+
+		r.inject("CompleteUpload", fault{Status: 409, Code: "ConditionalRequestConflict"})
+		_, err := r.check()
+		require.ErrorIs(r.t, err, store.ErrUnavailable, "a conflict does not show that conditions are ignored")
+		r.checksClean()
+	})
 }
 
 func TestCheckLeavesNothingBehind(t *testing.T) {
@@ -74,15 +206,6 @@ func TestCheckNamesWhatIsWrong(t *testing.T) {
 			defer site.Close()
 			r.advises("is not an S3 API", func(o *Options) { o.Endpoint = site.URL })
 		}
-
-		for operation, permission := range map[string]string{
-			"List": "s3:ListBucket", "Put": "s3:PutObject", "Get": "s3:GetObject", "UploadPart": "s3:PutObject",
-			"AbortUpload": "s3:AbortMultipartUpload", "Delete": "s3:DeleteObject",
-		} {
-			r.inject(operation, fault{Status: 403, Code: "AccessDenied", Message: "not with " + r.server.SecretKey})
-			r.advises("lack "+permission, same)
-		}
-		r.checksClean()
 
 		t.Setenv("AWS_SECRET_ACCESS_KEY", r.server.SecretKey+"x")
 		r.advises("the secret key is wrong", same)
@@ -128,14 +251,11 @@ func TestUnknownHostIsAMistakeAndAFailingResolverIsNot(t *testing.T) {
 }
 
 func TestStoreThatIsDownIsUnavailableUntilItIsBack(t *testing.T) {
-	server := testenv.OwnMinIO(t)
-	onServer(t, server.S3, func(t *testing.T, r *rig) {
-		server.Stop()
-		r.options.Endpoint = server.Endpoint
-		r.reopen()
+	onEachDriver(t, func(t *testing.T, r *rig) {
+		r.proxy.SetHook(func(request) fault { return fault{Reset: true} })
 		_, err := Check(t.Context(), unretried{r.Bucket}, r.options)
 		require.ErrorIs(t, err, store.ErrUnavailable)
-		server.Start()
+		r.proxy.SetHook(nil)
 		r.checksClean()
 	})
 }

@@ -18,12 +18,16 @@ type refusal interface {
 	error
 	ErrorCode() string
 	BucketRegion() string
+	CredentialFault() bool
 }
 
-// diagnose says what to do about a failed probe, which needed permission.
-func diagnose(ctx context.Context, err error, permission string, o Options) error {
+// diagnose names the step of the check that failed, and adds advice on what to change.
+func diagnose(ctx context.Context, err error, failed step, o Options) error {
+	if reply, ok := errors.AsType[refusal](err); ok && reply.ErrorCode() == "CredentialsUnavailable" {
+		return fmt.Errorf("the source of the store's credentials does not answer: %w", err)
+	}
 	if advice := endpointAdvice(ctx, err, o); advice != "" {
-		// Not wrapped: waiting will not help, whatever the driver made of it.
+		// The cause is not wrapped: the driver may have called it an outage, but waiting will not help.
 		return fmt.Errorf("%s: %s", advice, strings.Replace(err.Error(), store.ErrUnavailable.Error()+": ", "", 1))
 	}
 	switch {
@@ -34,7 +38,7 @@ func diagnose(ctx context.Context, err error, permission string, o Options) erro
 	case errors.Is(err, context.Canceled):
 		return err
 	}
-	return fmt.Errorf("%s: %w", advice(err, permission, o), err)
+	return fmt.Errorf("%s: %w", advice(err, failed, o), err)
 }
 
 func where(o Options) string {
@@ -87,7 +91,7 @@ func speaksTLS(ctx context.Context, endpoint string) bool {
 	return err == nil || untrusted
 }
 
-func advice(err error, permission string, o Options) string {
+func advice(err error, failed step, o Options) string {
 	var code, region string
 	if reply, ok := errors.AsType[refusal](err); ok {
 		code, region = reply.ErrorCode(), reply.BucketRegion()
@@ -95,6 +99,9 @@ func advice(err error, permission string, o Options) string {
 	switch code {
 	case "NoCredentials":
 		return "the store needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role"
+	case "CredentialsRefused":
+		return "the source of the store's credentials refused to give any; check the role (AWS_ROLE_ARN or the " +
+			"profile), its trust policy, and the token, key or credential_process behind it"
 	case "InvalidAccessKeyId":
 		return fmt.Sprintf("%s does not know the access key; check AWS_ACCESS_KEY_ID or AWS_PROFILE, and %s", where(o), settingEndpoint)
 	case "SignatureDoesNotMatch":
@@ -120,9 +127,15 @@ func advice(err error, permission string, o Options) string {
 	case o.SSE != "" && (strings.Contains(text, "kms") || strings.Contains(text, "encryption")):
 		return fmt.Sprintf("the store cannot encrypt as asked; check %s and %s, and the right to use the key", settingSSE, settingKMSKeyID)
 	case errors.Is(err, store.ErrDenied) && isS3:
-		return fmt.Sprintf("the credentials lack %s on %s %s; grant it, or set %s=true for a reader", permission, settingURL, quote(o.URL), settingReadOnly)
+		fix := "grant it"
+		if failed.writes {
+			fix += ", or set " + settingReadOnly + "=true for a reader"
+		}
+		return fmt.Sprintf("the credentials lack %s on %s %s, which is needed to %s; %s",
+			failed.action, settingURL, quote(o.URL), failed.purpose, fix)
 	case errors.Is(err, store.ErrDenied):
 		return fmt.Sprintf("this user cannot use the directory of %s %s; check its owner, mode and mount", settingURL, quote(o.URL))
 	}
-	return fmt.Sprintf("%s %s cannot be used", settingURL, quote(o.URL))
+	return fmt.Sprintf("%s %s cannot be used, because Tiercel must be able to %s%s",
+		settingURL, quote(o.URL), failed.purpose, failed.hint)
 }

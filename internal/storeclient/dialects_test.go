@@ -203,10 +203,10 @@ func TestStoreWithoutConditionalWrites(t *testing.T) {
 	}
 }
 
-func TestEncryptionAndStorageClassReachEveryObject(t *testing.T) {
+func TestEncryptionReachesEveryObject(t *testing.T) {
 	onServer(t, testenv.OwnMinIO(t).S3, func(t *testing.T, r *rig) {
 		for sse, header := range map[string]string{"sse-s3": "AES256", "sse-kms": "aws:kms"} {
-			r.options.SSE, r.options.KMSKeyID, r.options.StorageClass = sse, "", "REDUCED_REDUNDANCY"
+			r.options.SSE, r.options.KMSKeyID = sse, ""
 			if sse == "sse-kms" {
 				r.options.KMSKeyID = testenv.KMSKeyID
 			}
@@ -220,7 +220,6 @@ func TestEncryptionAndStorageClassReachEveryObject(t *testing.T) {
 				require.NoError(t, err)
 				require.Equal(t, header, info.Metadata.Get("X-Amz-Server-Side-Encryption"))
 				require.Contains(t, info.Metadata.Get("X-Amz-Server-Side-Encryption-Aws-Kms-Key-Id"), r.options.KMSKeyID)
-				require.Equal(t, "REDUCED_REDUNDANCY", info.Metadata.Get("X-Amz-Storage-Class"))
 			}
 		}
 		r.options.SSE, r.options.KMSKeyID = "sse-kms", "no-such-key"

@@ -12,7 +12,7 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-// An attempt that delivers this much earns a fresh allowance of retries.
+// After an attempt that delivered this much, the count of failed attempts starts again.
 const worthwhileBytes = 64 << 10
 
 func (b *wrapped) Get(ctx context.Context, req store.GetRequest) (io.ReadCloser, error) {
@@ -23,13 +23,13 @@ func (b *wrapped) Get(ctx context.Context, req store.GetRequest) (io.ReadCloser,
 	return d, nil
 }
 
-// download is a Get that outlasts its connections.
+// download is a Get that reconnects after a failure, and continues from the last byte that it delivered.
 type download struct {
-	ctx       context.Context
-	bucket    *wrapped
-	rest      store.GetRequest
-	etag      string
-	allowance retries
+	ctx    context.Context
+	bucket *wrapped
+	rest   store.GetRequest
+	etag   string
+	tries  retries
 	// err ends the download, once the bytes before it are delivered.
 	err error
 
@@ -54,7 +54,7 @@ func (d *download) connect() error {
 			}
 			return nil
 		}
-		if err = d.allowance.wait(d.ctx, d.disconnect(err)); err != nil {
+		if err = d.tries.wait(d.ctx, d.disconnect(err)); err != nil {
 			return err
 		}
 	}
@@ -98,7 +98,7 @@ func (d *download) Read(p []byte) (int, error) {
 }
 
 func (d *download) readOnce(p []byte) int {
-	// The clock runs only in here: a caller that is slow to read is no stall.
+	// The stall timeout runs only during this read, so a slow caller does not count as a stalled store.
 	started := time.Now()
 	d.dog.restart()
 	n, err := d.body.Read(p)
@@ -120,9 +120,9 @@ func (d *download) readOnce(p []byte) int {
 			err = fmt.Errorf("get %q: %w: %w", d.rest.Key, store.ErrUnavailable, io.ErrUnexpectedEOF)
 		}
 		if d.bytes >= worthwhileBytes {
-			d.allowance = retries{}
+			d.tries = retries{}
 		}
-		d.err = d.allowance.wait(d.ctx, d.disconnect(err))
+		d.err = d.tries.wait(d.ctx, d.disconnect(err))
 	}
 	return n
 }

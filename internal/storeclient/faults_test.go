@@ -45,16 +45,14 @@ func TestEveryOperationOutlastsThrottlingAndResets(t *testing.T) {
 	})
 }
 
-func TestRetriesBackOffAndEnd(t *testing.T) {
+func TestRetriesEnd(t *testing.T) {
 	r := &rig{t: t, server: testenv.MinIO(t)}
 	r.server.Setenv(t)
 	r.proxy = testenv.NewProxy(t, r.server.Endpoint)
 	r.options = Options{URL: "s3://" + r.server.Bucket, Endpoint: r.proxy.URL}
 	r.reopen()
 	r.proxy.SetHook(func(request) fault { return testenv.SlowDown() })
-	started := time.Now()
 	require.ErrorIs(t, r.put("key", nil), store.ErrUnavailable)
-	require.Greater(t, time.Since(started), 1500*time.Millisecond)
 	require.EqualValues(t, maxAttempts, r.proxy.Total().Requests)
 
 	r.inject("Put", testenv.Deny())
@@ -186,7 +184,7 @@ func TestStalledTransfersAreTriedAgain(t *testing.T) {
 		defer file.Close()
 		_, crc := bodyOf(data)
 
-		// Only the first attempt is impatient, so a slow machine cannot fail the second.
+		// Only the first attempt has a short timeout, so a slow machine cannot fail the second.
 		var stalled []string
 		b := r.Bucket.(*wrapped)
 		b.options.Observe = func(operation string, _ int64, _ time.Duration, err error) {

@@ -44,8 +44,9 @@ type Options struct {
 	CAFile string
 	// SSE is empty, "sse-s3" or "sse-kms".
 	SSE, KMSKeyID string
-	StorageClass  string
-	ReadOnly      bool
+	// StorageClass is only checked here. The writes that should have it name it in their requests.
+	StorageClass string
+	ReadOnly     bool
 	// StallTimeout is how long an attempt may go without progress: 30 s if zero.
 	StallTimeout time.Duration
 	// Observe is called, concurrently, after each attempt. The operation is put,
@@ -146,7 +147,7 @@ func s3Config(location string, o Options) (store.S3Config, error) {
 	}
 	return store.S3Config{
 		Bucket: name, Prefix: prefix, Endpoint: o.Endpoint, Region: o.Region, CAFile: o.CAFile,
-		ServerSideEncryption: sse, KMSKeyID: o.KMSKeyID, StorageClass: o.StorageClass,
+		ServerSideEncryption: sse, KMSKeyID: o.KMSKeyID,
 	}, err
 }
 

@@ -15,7 +15,7 @@ const (
 	// ShortTimeout is how long a caller waits for the store when an answer can be
 	// given without it.
 	ShortTimeout = 3 * time.Second
-	// ParallelRequests bounds work on many segments at once.
+	// ParallelRequests is the most segments that InParallel works on at once.
 	ParallelRequests = 16
 )
 

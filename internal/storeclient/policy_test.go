@@ -21,13 +21,13 @@ func TestDocumentedPolicyAllowsThePrefixAndNoOther(t *testing.T) {
 	policy := regexp.MustCompile("(?s)## Permissions.*?```json(.*?)```").FindSubmatch(manual)
 	require.NotNil(t, policy)
 
-	onServer(t, testenv.OwnMinIO(t).S3, func(t *testing.T, r *rig) {
+	assume := func(t *testing.T, r *rig, policy string) {
 		role := credentials.STSAssumeRole{
 			Client:      &http.Client{Transport: &http.Transport{DisableKeepAlives: true}},
 			STSEndpoint: r.server.Endpoint,
 			Options: credentials.STSAssumeRoleOptions{
 				AccessKey: r.server.AccessKey, SecretKey: r.server.SecretKey, Location: r.server.Region,
-				Policy: strings.NewReplacer("my-bucket", r.server.Bucket, "cluster-1", r.options.Driver).Replace(string(policy[1])),
+				Policy: strings.NewReplacer("my-bucket", r.server.Bucket, "cluster-1", r.options.Driver).Replace(policy),
 			},
 		}
 		session, err := role.RetrieveWithCredContext(nil)
@@ -36,9 +36,16 @@ func TestDocumentedPolicyAllowsThePrefixAndNoOther(t *testing.T) {
 		t.Setenv("AWS_SECRET_ACCESS_KEY", session.SecretAccessKey)
 		t.Setenv("AWS_SESSION_TOKEN", session.SessionToken)
 		r.reopen()
+	}
+	onServer(t, testenv.OwnMinIO(t).S3, func(t *testing.T, r *rig) {
+		for _, action := range []string{"s3:ListBucketMultipartUploads", "s3:ListMultipartUploadParts"} {
+			assume(t, r, regexp.MustCompile(`,\s*"`+action+`"`).ReplaceAllString(string(policy[1]), ""))
+			r.advises("lack "+action, func(*Options) {})
+		}
+		assume(t, r, string(policy[1]))
 		r.checksClean()
 		r.works("dir")
-		_, err = r.read("absent", 0, 0)
+		_, err := r.read("absent", 0, 0)
 		require.ErrorIs(t, err, store.ErrNotFound)
 		r.advises("lack s3:PutObject", func(o *Options) { o.URL += "-neighbour" })
 	})

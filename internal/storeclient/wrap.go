@@ -2,6 +2,7 @@ package storeclient
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -26,7 +27,7 @@ func Wrap(driver store.Bucket, options Options) store.Bucket {
 	if options.Observe == nil {
 		options.Observe = func(string, int64, time.Duration, error) {}
 	}
-	return &wrapped{driver: driver, options: options}
+	return &wrapped{driver: driver, options: options, probeName: rand.Text()}
 }
 
 type wrapped struct {
@@ -34,8 +35,20 @@ type wrapped struct {
 	options Options
 	// Set once the store is known to ignore or refuse IfAbsent in these calls.
 	plainPuts, plainCompletes atomic.Bool
-	// probing leaves IfAbsent to the store alone.
+	// probing turns off the fallback for IfAbsent, so that Check sees what the store itself does.
 	probing bool
+	// probeName starts the keys that Check writes. A repeated check reuses them, so failures do not pile up leftovers.
+	probeName string
+}
+
+// Server names the service that holds a bucket from Open, however its endpoint was given. It is empty for a directory.
+func Server(b store.Bucket) string {
+	if w, ok := b.(*wrapped); ok {
+		if driver, ok := w.driver.(interface{ Server() string }); ok {
+			return driver.Server()
+		}
+	}
+	return ""
 }
 
 func (b *wrapped) Close() error {
@@ -58,16 +71,16 @@ func (b *wrapped) CompleteUpload(ctx context.Context, req store.CompleteUploadRe
 	for _, part := range req.Parts {
 		size += part.Size
 	}
-	// A store may join parts in silence, for longer the more there is to join.
-	c := call{operation: "complete_upload", key: req.Upload.Key, writes: true, slowness: min(2+size>>30, 60)}
+	// A store may send nothing while it joins the parts, and a larger object takes it longer.
+	c := call{operation: "complete_upload", key: req.Upload.Key, writes: true, timeoutFactor: min(2+size>>30, 60)}
 	return b.create(ctx, req.Upload.Key, req.IfAbsent, &b.plainCompletes, func(ifAbsent bool) error {
 		req.IfAbsent = ifAbsent
 		return retryPlain(ctx, b, c, req, b.driver.CompleteUpload)
 	})
 }
 
-// create makes a write. On a store without conditional writes it looks first,
-// which protects an object from all but a writer racing with this one.
+// create makes a write. On a store without conditional writes it first checks that
+// the key is free, which protects an object from all but a writer that races with this one.
 func (b *wrapped) create(ctx context.Context, key string, ifAbsent bool, plain *atomic.Bool, write func(ifAbsent bool) error) error {
 	if !ifAbsent || !plain.Load() {
 		if err := write(ifAbsent); !ifAbsent || b.probing || !errors.Is(err, errors.ErrUnsupported) {

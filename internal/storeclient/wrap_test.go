@@ -108,7 +108,7 @@ func TestReadOnlySendsNoWrite(t *testing.T) {
 		require.Zero(t, r.proxy.Total())
 		_, err := r.check()
 		require.NoError(t, err)
-		require.Equal(t, r.proxy.Count("List"), r.proxy.Total())
+		require.Equal(t, r.proxy.Count("List").Requests+r.proxy.Count("Get").Requests, r.proxy.Total().Requests)
 		r.reads([]byte("data"), "key", 0, 0)
 	})
 }

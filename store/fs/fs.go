@@ -126,7 +126,7 @@ func (b *Bucket) Delete(ctx context.Context, req store.DeleteRequest) error {
 		if err := root.Remove(req.Key); err != nil && !absent(err) {
 			return err
 		}
-		// Also when the key was absent: an earlier call may have died here.
+		// This is needed even if the key was absent, because an earlier call may have crashed here.
 		dir := path.Dir(req.Key)
 		for dir != "." && removeEmptyDir(root, dir) {
 			dir = path.Dir(dir)
@@ -168,7 +168,7 @@ func (b *Bucket) do(ctx context.Context, operation, key string, invalid error, r
 	return run(root)
 }
 
-// write is do for operations that stage a file.
+// write is like do, for operations that stage a file.
 func (b *Bucket) write(ctx context.Context, operation, key string, invalid error, run func(*os.Root) error) error {
 	return b.do(ctx, operation, key, invalid, func(root *os.Root) error {
 		if err := root.Mkdir(stagingDir, dirMode); err != nil && !errors.Is(err, os.ErrExist) {
@@ -183,7 +183,7 @@ func absent(err error) bool {
 	return errors.Is(err, os.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
-// classify adds the contract's error to one from the operating system.
+// classify wraps an error from the operating system in the matching error of package store.
 func classify(err error) error {
 	errno, _ := errors.AsType[syscall.Errno](err)
 	switch errno {

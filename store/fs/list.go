@@ -81,7 +81,7 @@ func (l *lister) addPrefix(prefix string) error {
 
 // makeRoom ends the page if key does not fit in it.
 func (l *lister) makeRoom(key string) bool {
-	if len(l.page.Objects)+len(l.page.Prefixes) == rules.PageSize {
+	if len(l.page.Objects)+len(l.page.Prefixes) == rules.PageLimit(l.req) {
 		l.page.Next = l.last
 		return false
 	}
@@ -89,7 +89,7 @@ func (l *lister) makeRoom(key string) bool {
 	return true
 }
 
-// holdsObject tells a prefix from empty directories that a crash left.
+// holdsObject reports whether any object is under prefix. A crash can leave directories that hold none.
 func (l *lister) holdsObject(prefix string) (bool, error) {
 	keys, err := l.children(prefix)
 	for _, key := range keys {

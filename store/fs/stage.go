@@ -26,7 +26,7 @@ const (
 	fileMode = 0o640
 )
 
-// stage fills and syncs a new file in dir, and has place give it its real name.
+// stage fills and syncs a new file in dir, and then calls place to give it its real name.
 func stage(root *os.Root, dir string, fill func(*os.File) error, place func(staged string) error) error {
 	f, name, err := createLocked(root, dir)
 	if err != nil {
@@ -105,7 +105,7 @@ func publish(root *os.Root, staged, key string, ifAbsent bool) error {
 	} else if err != nil {
 		return err
 	}
-	// Every level, since another writer may have made it and not synced it.
+	// Sync every level, since another writer may have created it without syncing it.
 	for ; ; dir = path.Dir(dir) {
 		if syncErr := syncDir(root, dir); syncErr != nil && !absent(syncErr) {
 			return syncErr
@@ -151,7 +151,7 @@ func openDir(root *os.Root, dir string) (*os.File, error) {
 	return root.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 }
 
-// readDir takes a directory that is absent for an empty one.
+// readDir treats a missing directory as an empty one.
 func readDir(root *os.Root, dir string) ([]os.DirEntry, error) {
 	f, err := openDir(root, dir)
 	var entries []os.DirEntry

@@ -238,7 +238,7 @@ func drop(root *os.Root, id string) error {
 	if err := root.RemoveAll(dropped); !errors.Is(err, syscall.ENOTEMPTY) {
 		return err
 	}
-	// A part that was on its way in got a file in after the directory was read.
+	// A part that was still being written has added a file since the directory was read.
 	return root.RemoveAll(dropped)
 }
 

@@ -4,6 +4,7 @@ package minio
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"net/url"
@@ -14,7 +15,6 @@ import (
 	"github.com/minio/minio-go/v7/pkg/encrypt"
 
 	"github.com/tiercel/tiercel/store"
-	"github.com/tiercel/tiercel/store/internal/rules"
 	"github.com/tiercel/tiercel/store/internal/s3core"
 )
 
@@ -26,6 +26,10 @@ func Open(ctx context.Context, config store.S3Config) (store.Bucket, error) {
 	session, err := s3core.NewSession(ctx, config)
 	if err != nil {
 		return nil, err
+	}
+	if session.FIPS || session.DualStack {
+		return nil, errors.New("the minio driver cannot honour AWS_USE_FIPS_ENDPOINT or AWS_USE_DUALSTACK_ENDPOINT, nor " +
+			"the profile's use_fips_endpoint or use_dualstack_endpoint: use the aws driver, or name that endpoint")
 	}
 	config = session.Config
 	c := &client{
@@ -90,21 +94,21 @@ func (t transport) RoundTrip(req *http.Request) (*http.Response, error) {
 
 // newObject returns the options of a request that starts an object. The library
 // sends UserMetadata with S3's own names as plain headers.
-func (c *client) newObject() minio.PutObjectOptions {
+func (c *client) newObject(class string) minio.PutObjectOptions {
 	return minio.PutObjectOptions{
 		ServerSideEncryption: c.encryption,
-		StorageClass:         c.session.Config.StorageClass,
+		StorageClass:         class,
 		UserMetadata:         map[string]string{},
 		DisableContentSha256: true,
 	}
 }
 
-func (c *client) Put(ctx context.Context, key string, body s3core.Payload, ifAbsent bool) error {
+func (c *client) Put(ctx context.Context, key, class string, body s3core.Payload, ifAbsent bool) error {
 	core, err := c.core(ctx)
 	if err != nil {
 		return err
 	}
-	options := c.newObject()
+	options := c.newObject(class)
 	if body.CRC32C != "" {
 		options.UserMetadata[crcHeader] = body.CRC32C
 	}
@@ -128,12 +132,12 @@ func (c *client) Get(ctx context.Context, key, byteRange string) (io.ReadCloser,
 	return body, err
 }
 
-func (c *client) List(ctx context.Context, prefix, delimiter, token string) (store.Listing, bool, error) {
+func (c *client) List(ctx context.Context, prefix, delimiter, token string, limit int) (store.Listing, bool, error) {
 	core, err := c.core(ctx)
 	if err != nil {
 		return store.Listing{}, false, err
 	}
-	out, err := core.ListObjectsV2(c.bucket, prefix, "", token, delimiter, rules.PageSize)
+	out, err := core.ListObjectsV2(c.bucket, prefix, "", token, delimiter, limit)
 	if err != nil {
 		return store.Listing{}, false, err
 	}

@@ -11,12 +11,12 @@ import (
 	"github.com/tiercel/tiercel/store/internal/s3core"
 )
 
-func (c *client) CreateUpload(ctx context.Context, key string, withCRC bool) (string, error) {
+func (c *client) CreateUpload(ctx context.Context, key, class string, withCRC bool) (string, error) {
 	core, err := c.core(ctx)
 	if err != nil {
 		return "", err
 	}
-	options := c.newObject()
+	options := c.newObject(class)
 	if withCRC {
 		options.UserMetadata["X-Amz-Checksum-Algorithm"] = "CRC32C"
 	}

@@ -17,7 +17,6 @@ import (
 	"github.com/aws/smithy-go/middleware"
 
 	"github.com/tiercel/tiercel/store"
-	"github.com/tiercel/tiercel/store/internal/rules"
 	"github.com/tiercel/tiercel/store/internal/s3core"
 )
 
@@ -28,20 +27,32 @@ func Open(ctx context.Context, config store.S3Config) (store.Bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	config = session.Config
-	if strings.Contains(config.Region, "_") {
-		return nil, fmt.Errorf("the AWS SDK refuses the underscore in region %q: use the minio driver", config.Region)
+	if region := session.Config.Region; strings.Contains(region, "_") {
+		return nil, fmt.Errorf("the AWS SDK refuses the underscore in region %q: use the minio driver", region)
+	}
+	return newBucket(session, session), nil
+}
+
+func newBucket(session *s3core.Session, transport http.RoundTripper) store.Bucket {
+	config := session.Config
+	var variant s3.EndpointResolverOptions
+	if session.FIPS {
+		variant.UseFIPSEndpoint = aws.FIPSEndpointStateEnabled
+	}
+	if session.DualStack {
+		variant.UseDualStackEndpoint = aws.DualStackEndpointStateEnabled
 	}
 	api := s3.New(s3.Options{
-		Region:       config.Region,
-		BaseEndpoint: optional(config.Endpoint),
-		UsePathStyle: config.Endpoint != "",
-		HTTPClient:   httpClient{session},
-		Retryer:      aws.NopRetryer{},
+		Region:          config.Region,
+		BaseEndpoint:    optional(config.Endpoint),
+		UsePathStyle:    config.Endpoint != "",
+		EndpointOptions: variant,
+		HTTPClient:      httpClient{transport},
+		Retryer:         aws.NopRetryer{},
 		Credentials: aws.CredentialsProviderFunc(func(ctx context.Context) (aws.Credentials, error) {
 			return s3core.Credentials(ctx), nil
 		}),
-		// Checksums come ready-made, as headers.
+		// The caller has computed the checksums, and they go in headers.
 		RequestChecksumCalculation: aws.RequestChecksumCalculationWhenRequired,
 		ResponseChecksumValidation: aws.ResponseChecksumValidationWhenRequired,
 		// "Expect: 100-continue" would add a round trip to each part.
@@ -49,7 +60,7 @@ func Open(ctx context.Context, config store.S3Config) (store.Bucket, error) {
 		DisableS3ExpressSessionAuth:  aws.Bool(true),
 		APIOptions:                   []func(*middleware.Stack) error{leaveAcceptEncodingUnsigned},
 	})
-	return session.Bucket(&client{api: api, config: config, bucket: &config.Bucket}), nil
+	return session.Bucket(&client{api: api, config: config, bucket: &config.Bucket})
 }
 
 type httpClient struct{ http.RoundTripper }
@@ -71,7 +82,7 @@ type client struct {
 	bucket *string
 }
 
-func (c *client) Put(ctx context.Context, key string, body s3core.Payload, ifAbsent bool) error {
+func (c *client) Put(ctx context.Context, key, class string, body s3core.Payload, ifAbsent bool) error {
 	_, err := c.api.PutObject(ctx, &s3.PutObjectInput{
 		Bucket:               c.bucket,
 		Key:                  &key,
@@ -82,7 +93,7 @@ func (c *client) Put(ctx context.Context, key string, body s3core.Payload, ifAbs
 		IfNoneMatch:          ifNoneMatch(ifAbsent),
 		ServerSideEncryption: types.ServerSideEncryption(c.config.ServerSideEncryption),
 		SSEKMSKeyId:          optional(c.config.KMSKeyID),
-		StorageClass:         types.StorageClass(c.config.StorageClass),
+		StorageClass:         types.StorageClass(class),
 	}, unsignedPayload)
 	return err
 }
@@ -95,13 +106,13 @@ func (c *client) Get(ctx context.Context, key, byteRange string) (io.ReadCloser,
 	return out.Body, nil
 }
 
-func (c *client) List(ctx context.Context, prefix, delimiter, token string) (store.Listing, bool, error) {
+func (c *client) List(ctx context.Context, prefix, delimiter, token string, limit int) (store.Listing, bool, error) {
 	out, err := c.api.ListObjectsV2(ctx, &s3.ListObjectsV2Input{
 		Bucket:            c.bucket,
 		Prefix:            &prefix,
 		Delimiter:         optional(delimiter),
 		ContinuationToken: optional(token),
-		MaxKeys:           aws.Int32(rules.PageSize),
+		MaxKeys:           aws.Int32(int32(limit)),
 		EncodingType:      types.EncodingTypeUrl,
 	})
 	if err != nil {

@@ -13,13 +13,13 @@ import (
 	"github.com/tiercel/tiercel/store/internal/s3core"
 )
 
-func (c *client) CreateUpload(ctx context.Context, key string, withCRC bool) (string, error) {
+func (c *client) CreateUpload(ctx context.Context, key, class string, withCRC bool) (string, error) {
 	in := &s3.CreateMultipartUploadInput{
 		Bucket:               c.bucket,
 		Key:                  &key,
 		ServerSideEncryption: types.ServerSideEncryption(c.config.ServerSideEncryption),
 		SSEKMSKeyId:          optional(c.config.KMSKeyID),
-		StorageClass:         types.StorageClass(c.config.StorageClass),
+		StorageClass:         types.StorageClass(class),
 	}
 	if withCRC {
 		in.ChecksumAlgorithm = types.ChecksumAlgorithmCrc32c

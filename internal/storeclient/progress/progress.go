@@ -1,5 +1,5 @@
 // Package progress lets a driver tell its caller that a long call is still
-// moving. It is a leaf, and keeps no state outside the context.
+// moving. It keeps no state outside the context.
 package progress
 
 import "context"

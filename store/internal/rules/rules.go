@@ -19,6 +19,14 @@ const PageSize = 1000
 
 const maxKeyBytes = 1024
 
+// PageLimit returns the most entries that the page for a request may have.
+func PageLimit(req store.ListRequest) int {
+	if req.Limit > 0 {
+		return min(req.Limit, PageSize)
+	}
+	return PageSize
+}
+
 // Key refuses keys that a file system, a proxy or S3's XML would turn into
 // other keys.
 func Key(key string) error {

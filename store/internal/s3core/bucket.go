@@ -1,6 +1,7 @@
 package s3core
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,10 +19,10 @@ type bucket struct {
 	client Client
 
 	confirmsCRC                     atomic.Bool
-	puts, creates, parts, completes dialect
+	puts, creates, parts, completes checksumSupport
 }
 
-// Bucket returns the contract's view of client. It is also an io.Closer.
+// Bucket returns a store.Bucket that sends its requests through client. It is also an io.Closer.
 func (s *Session) Bucket(client Client) store.Bucket { return &bucket{Session: s, client: client} }
 
 // Close drops idle connections.
@@ -30,7 +31,7 @@ func (b *bucket) Close() error {
 	return nil
 }
 
-// describe, deferred, says in an error what was being done.
+// describe adds the operation and the key to an error. Methods defer it.
 func (b *bucket) describe(err *error, operation, key string) {
 	if *err != nil {
 		*err = fmt.Errorf("%s %q: %w", operation, "s3://"+b.Config.Bucket+"/"+b.Config.Prefix+key, *err)
@@ -43,7 +44,7 @@ func (b *bucket) Put(ctx context.Context, req store.PutRequest) (err error) {
 		return err
 	}
 	_, unconfirmed, err := b.sendChecked(ctx, &b.puts, req.Body, req.CRC32C, func(ctx context.Context, body Payload) error {
-		return b.client.Put(ctx, b.Config.Prefix+req.Key, body, req.IfAbsent)
+		return b.client.Put(ctx, b.Config.Prefix+req.Key, cmp.Or(req.StorageClass, b.Config.StorageClass), body, req.IfAbsent)
 	})
 	if unconfirmed {
 		return fmt.Errorf("%w: it has stopped confirming checksums", store.ErrUnavailable)
@@ -84,7 +85,7 @@ func (b *bucket) List(ctx context.Context, req store.ListRequest) (_ store.Listi
 	var whole store.Listing
 	var truncated bool
 	err = b.do(ctx, &exchange{document: "ListBucketResult"}, func(ctx context.Context) (err error) {
-		whole, truncated, err = b.client.List(ctx, prefix, delimiter, req.Token)
+		whole, truncated, err = b.client.List(ctx, prefix, delimiter, req.Token, rules.PageLimit(req))
 		return err
 	})
 	if err != nil {

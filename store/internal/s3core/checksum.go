@@ -14,8 +14,8 @@ import (
 	"github.com/tiercel/tiercel/store/internal/rules"
 )
 
-// dialect is what one operation has learnt about the store's checksums.
-type dialect struct {
+// checksumSupport records how the store treats CRC32C headers in one kind of request.
+type checksumSupport struct {
 	// refused is set while the store wants requests without CRC32C.
 	refused atomic.Bool
 	// ignored is set once the store has taken a CRC32C and not confirmed it.
@@ -25,7 +25,7 @@ type dialect struct {
 // negotiate sends a request in the form that last worked and, if the store
 // refuses that, in the other. It goes both ways, since an upload that was
 // started in one form has to be continued in it.
-func (d *dialect) negotiate(send func(withCRC bool) error) error {
+func (d *checksumSupport) negotiate(send func(withCRC bool) error) error {
 	withCRC := !d.refused.Load()
 	err := send(withCRC)
 	if !refusesForm(err) {
@@ -47,7 +47,7 @@ func (d *dialect) negotiate(send func(withCRC bool) error) error {
 // and computes a Content-MD5, which every store checks.
 //
 // unconfirmed reports a body that the store took with neither check.
-func (b *bucket) sendChecked(ctx context.Context, d *dialect, source *io.SectionReader, crc uint32,
+func (b *bucket) sendChecked(ctx context.Context, d *checksumSupport, source *io.SectionReader, crc uint32,
 	send func(context.Context, Payload) error,
 ) (etag string, unconfirmed bool, err error) {
 	var digest string

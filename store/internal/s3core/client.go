@@ -2,7 +2,7 @@
 // HTTP transport, and the whole of the store.Bucket contract. A driver adds
 // only a Client, which has its SDK address, sign and decode each request.
 //
-// Replies are judged here, in the transport, and not by the SDKs, which take
+// Replies are checked here, in the transport, and not by the SDKs, which take
 // any 404 for a missing key and any 200 for an empty listing.
 //
 // Everything is safe for concurrent use, and nothing is kept across a restart.
@@ -20,12 +20,12 @@ import (
 // Client sends each call as one request, with the given context, through the
 // Session's RoundTrip. Keys are whole: they include the prefix.
 type Client interface {
-	Put(ctx context.Context, key string, body Payload, ifAbsent bool) error
+	Put(ctx context.Context, key, class string, body Payload, ifAbsent bool) error
 	// Get's byteRange is a Range header, or empty.
 	Get(ctx context.Context, key, byteRange string) (io.ReadCloser, error)
-	List(ctx context.Context, prefix, delimiter, token string) (page store.Listing, truncated bool, err error)
+	List(ctx context.Context, prefix, delimiter, token string, limit int) (_ store.Listing, truncated bool, _ error)
 	Delete(ctx context.Context, key string) error
-	CreateUpload(ctx context.Context, key string, withCRC bool) (id string, err error)
+	CreateUpload(ctx context.Context, key, class string, withCRC bool) (id string, err error)
 	UploadPart(ctx context.Context, upload store.Upload, number int, body Payload) error
 	ListParts(ctx context.Context, upload store.Upload, after int) (parts []store.Part, truncated bool, err error)
 	CompleteUpload(ctx context.Context, req store.CompleteUploadRequest, withCRC bool) error

@@ -4,13 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
+	"net/url"
 	"sync/atomic"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/aws/retry"
 	"github.com/aws/aws-sdk-go-v2/config"
 	"github.com/aws/aws-sdk-go-v2/credentials/ec2rolecreds"
 	"github.com/aws/aws-sdk-go-v2/credentials/processcreds"
+	"github.com/aws/smithy-go"
 	"github.com/aws/smithy-go/logging"
 
 	"github.com/tiercel/tiercel/store"
@@ -51,18 +55,60 @@ func (c *credentialChain) retrieve(ctx context.Context) (aws.Credentials, error)
 		c.worked.Store(true)
 		return credentials, nil
 	}
-	if _, ok := errors.AsType[*processcreds.ProviderError](err); ok {
-		// Its message can quote the process's output, secrets and all.
-		err = errors.New("the credential_process failed, or printed something other than credentials")
-	}
-	// An instance role is the chain's last resort, when nothing is configured.
-	if !c.worked.Load() && aws.IsCredentialsProvider(provider, (*ec2rolecreds.Provider)(nil)) {
-		return aws.Credentials{}, &replyError{kind: store.ErrDenied, code: "NoCredentials", message: "the AWS chain has no credentials"}
-	}
-	return aws.Credentials{}, fmt.Errorf("%w: get credentials: %s", store.ErrUnavailable, err.Error())
+	return aws.Credentials{}, c.explain(provider, err)
 }
 
-// replace reports whether there now are credentials other than the refused ones.
+// explain tells a source of credentials that refuses, which needs an operator, from one that is down for a while.
+func (c *credentialChain) explain(provider aws.CredentialsProvider, err error) error {
+	message := err.Error()
+	if reply, ok := errors.AsType[smithy.APIError](err); ok {
+		message = reply.ErrorCode() + ": " + reply.ErrorMessage()
+	}
+	// A source that gives no reason counts as set up wrongly only if it has never worked.
+	refused := !c.worked.Load()
+	reply, answered := errors.AsType[httpError](err)
+	_, fromProcess := errors.AsType[*processcreds.ProviderError](err)
+	_, unreachable := errors.AsType[*url.Error](err)
+	switch {
+	case aws.IsCredentialsProvider(provider, (*ec2rolecreds.Provider)(nil)):
+		// An instance role is the chain's last resort, when nothing is configured.
+		if refused {
+			return &replyError{kind: store.ErrDenied, code: noCredentials, message: "the AWS chain has no credentials"}
+		}
+	case fromProcess:
+		// Its message can quote the process's output, secrets included.
+		message = "the credential_process failed, or printed something other than credentials"
+	case unreachable, errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+		refused = false
+	case answered:
+		status := reply.HTTPStatusCode()
+		refused = status/100 == 4 && status != http.StatusRequestTimeout && status != http.StatusTooManyRequests &&
+			!isTransient(err)
+	}
+	if refused {
+		return &replyError{kind: store.ErrDenied, code: credentialsRefused, message: printable(message, aws.Credentials{})}
+	}
+	return &replyError{
+		kind: store.ErrUnavailable, code: credentialsUnavailable, message: printable(message, aws.Credentials{}),
+	}
+}
+
+type httpError interface {
+	error
+	HTTPStatusCode() int
+}
+
+// isTransient recognises the passing failures that STS reports with status 400.
+func isTransient(err error) bool {
+	reply, ok := errors.AsType[smithy.APIError](err)
+	if !ok {
+		return false
+	}
+	_, throttled := retry.DefaultThrottleErrorCodes[reply.ErrorCode()]
+	return throttled || reply.ErrorCode() == "IDPCommunicationError"
+}
+
+// replace reads the chain again, at most once a second, and reports whether a retry may have other credentials.
 func (c *credentialChain) replace(ctx context.Context, refused aws.Credentials) bool {
 	now := time.Now()
 	if last := c.reloaded.Load(); (last == nil || now.Sub(*last) > time.Second) && c.reloaded.CompareAndSwap(last, &now) {

@@ -12,10 +12,17 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-// notS3 is the code of a reply that S3 would never give.
+// notS3 is the code that we give to a reply that is not in S3's format.
 const notS3 = "NotS3"
 
-// replyError is a refusal, with the contract's error for it if there is one.
+// The codes of failures to get credentials, for which no request reaches the store.
+const (
+	noCredentials          = "NoCredentials"
+	credentialsRefused     = "CredentialsRefused"
+	credentialsUnavailable = "CredentialsUnavailable"
+)
+
+// replyError is an error reply. kind is the matching error of package store, if there is one.
 type replyError struct {
 	kind                  error
 	status                int
@@ -43,6 +50,11 @@ func (e *replyError) ErrorCode() string { return e.code }
 
 // BucketRegion returns the bucket's region, if the store named it.
 func (e *replyError) BucketRegion() string { return e.region }
+
+// CredentialFault reports whether there are no credentials that the store accepts, whatever the request.
+func (e *replyError) CredentialFault() bool {
+	return e.code == noCredentials || e.code == credentialsRefused || refusesCredentials(e.code)
+}
 
 func kindOf(status int, code string) error {
 	switch code {
@@ -96,8 +108,8 @@ func refusesCredentials(code string) bool {
 	return false
 }
 
-// refusesForm reports whether the store may have balked at the way in which a
-// request gave its checksums. Stores share no code for that.
+// refusesForm reports whether the store may have rejected the request because of
+// its checksum headers. Stores have no common error code for that.
 func refusesForm(err error) bool {
 	reply, ok := errors.AsType[*replyError](err)
 	return ok && (errors.Is(err, errors.ErrUnsupported) || (reply.status == http.StatusBadRequest && reply.kind == nil))

@@ -39,7 +39,7 @@ type exchangeKey struct{}
 
 func exchangeOf(ctx context.Context) *exchange { return ctx.Value(exchangeKey{}).(*exchange) }
 
-// do has send make the request, and returns the contract's error for its outcome.
+// do gets credentials and calls send, and turns the outcome into one of package store's errors.
 func (s *Session) do(ctx context.Context, x *exchange, send func(context.Context) error) (err error) {
 	if x.credentials, err = s.credentials.retrieve(ctx); err != nil {
 		return cmp.Or(ctx.Err(), err)
@@ -83,7 +83,7 @@ func (s *Session) RoundTrip(req *http.Request) (*http.Response, error) {
 	reply, err := s.transport.RoundTrip(req)
 	if err != nil {
 		x.err = broken(err)
-	} else if x.err = x.judge(reply, progress.Reporter(req.Context())); x.err == nil {
+	} else if x.err = x.checkReply(reply, progress.Reporter(req.Context())); x.err == nil {
 		x.reply = reply
 		return reply, nil
 	}
@@ -100,8 +100,9 @@ func broken(err error) error {
 	return fmt.Errorf("%w: %w", store.ErrUnavailable, err)
 }
 
-// judge closes the reply's body unless it is a good stream.
-func (x *exchange) judge(reply *http.Response, moved func()) error {
+// checkReply returns an error unless the reply is the success that was expected.
+// It reads and closes the reply's body, except for a successful download.
+func (x *exchange) checkReply(reply *http.Response, moved func()) error {
 	wire := reply.Body
 	var content io.Reader = watched{wire, moved}
 	if strings.EqualFold(reply.Header.Get("Content-Encoding"), "gzip") && reply.ContentLength != 0 {

@@ -15,8 +15,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
-
 	"github.com/tiercel/tiercel/store"
 	"github.com/tiercel/tiercel/store/internal/rules"
 )
@@ -30,6 +28,8 @@ var (
 type Session struct {
 	// Config has its defaults filled in. Its Prefix is empty or ends in a slash.
 	Config store.S3Config
+	// FIPS and DualStack ask for those variants of AWS's endpoint. They are false if Config has an Endpoint.
+	FIPS, DualStack bool
 
 	credentials *credentialChain
 	transport   *http.Transport
@@ -54,24 +54,11 @@ func NewSession(ctx context.Context, config store.S3Config) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Session{Config: config, credentials: newCredentialChain(shared), transport: newTransport(roots)}, nil
-}
-
-func configuredEndpoint(ctx context.Context, shared aws.Config) string {
-	type source interface {
-		GetServiceBaseEndpoint(ctx context.Context, service string) (string, bool, error)
+	session := &Session{Config: config, credentials: newCredentialChain(shared), transport: newTransport(roots)}
+	if err := session.chooseVariant(ctx, shared); err != nil {
+		return nil, err
 	}
-	if endpoint := cmp.Or(os.Getenv("AWS_ENDPOINT_URL_S3"), os.Getenv("AWS_ENDPOINT_URL")); endpoint != "" {
-		return endpoint
-	}
-	for _, candidate := range shared.ConfigSources {
-		if s, ok := candidate.(source); ok {
-			if endpoint, found, _ := s.GetServiceBaseEndpoint(ctx, "S3"); found {
-				return endpoint
-			}
-		}
-	}
-	return aws.ToString(shared.BaseEndpoint)
+	return session, nil
 }
 
 func validate(c store.S3Config) error {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/http"
 	"slices"
 	"strings"
 	"time"
@@ -25,9 +26,10 @@ func (b *bucket) CreateUpload(ctx context.Context, req store.CreateUploadRequest
 		return store.Upload{}, err
 	}
 	upload := store.Upload{Key: req.Key, Started: time.Now().UTC()}
+	class := cmp.Or(req.StorageClass, b.Config.StorageClass)
 	err = b.creates.negotiate(func(withCRC bool) error {
 		return b.do(ctx, &exchange{document: "InitiateMultipartUploadResult"}, func(ctx context.Context) (err error) {
-			upload.ID, err = b.client.CreateUpload(ctx, b.Config.Prefix+req.Key, withCRC)
+			upload.ID, err = b.client.CreateUpload(ctx, b.Config.Prefix+req.Key, class, withCRC)
 			return err
 		})
 	})
@@ -109,11 +111,18 @@ func (b *bucket) CompleteUpload(ctx context.Context, req store.CompleteUploadReq
 		return err
 	}
 	req.Upload = b.whole(req.Upload)
-	return b.completes.negotiate(func(withCRC bool) error {
+	err = b.completes.negotiate(func(withCRC bool) error {
 		return b.do(ctx, &exchange{document: completed}, func(ctx context.Context) error {
 			return b.client.CompleteUpload(ctx, req, withCRC)
 		})
 	})
+	// After a conflict, S3 asks for a new upload, and not for another try at this one. The code can come with a 200.
+	reply, ok := errors.AsType[*replyError](err)
+	if ok && (reply.status == http.StatusConflict || reply.code == "ConditionalRequestConflict") &&
+		!errors.Is(err, store.ErrExists) && !errors.Is(err, store.ErrFull) {
+		reply.kind = store.ErrNoUpload
+	}
+	return err
 }
 
 func (b *bucket) AbortUpload(ctx context.Context, req store.AbortUploadRequest) (err error) {
