@@ -24,7 +24,7 @@ func checkTogether(c Config) error {
 		refuse("store.sse.kms.key.id needs store.sse=sse-kms")
 	}
 
-	// Each of these owns, and may delete, what is in its directory.
+	// The sidecar may delete what it finds in each of these directories, so none may lie inside another.
 	type owned struct{ key, dir string }
 	var dirs []owned
 	for _, dir := range c.LogDirs {
@@ -49,8 +49,8 @@ func contains(dir, path string) bool {
 	return err == nil && filepath.IsLocal(relative)
 }
 
-// checkRetention refuses a local retention that was set above the total. One
-// that is only inherited, from the default or by a topic, is capped instead.
+// checkRetention refuses a local retention that was set above the total retention. A value that
+// is only inherited, from the default or by a topic from the sidecar, is capped instead.
 func (v view) checkRetention() error {
 	for _, unit := range []string{"bytes", "ms"} {
 		local, total := v.inForce(byKey["log.local.retention."+unit]), v.inForce(byKey["log.retention."+unit])

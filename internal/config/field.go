@@ -15,7 +15,7 @@ import (
 
 const maxValueBytes = 64 << 10
 
-// errRefused means that the field's range explains the refusal by itself.
+// errRefused is a refusal that needs no reason beyond the description of the accepted values.
 var errRefused = errors.New("refused")
 
 // field is the type of a setting and its place in Config.
@@ -51,8 +51,8 @@ func (f field) check(key, text string, sensitive bool) (string, error) {
 	return "", invalidf("%s=%s: want %s; %w", key, shown, f.want, err)
 }
 
-// checkText catches what people expect of other formats, and what would
-// otherwise quietly become part of a path or a prefix.
+// checkText refuses quotes, trailing comments and invisible characters. Other formats
+// allow some of them, but here they would silently become part of a path or a prefix.
 func checkText(text string) error {
 	switch {
 	case len(text) > maxValueBytes:
@@ -124,7 +124,7 @@ func millis(low int64, at func(*Config) *int64) field {
 	return number("milliseconds", low, math.MaxInt64, parseInteger, func(c *Config, n int64) { *at(c) = n })
 }
 
-// duration saturates at about 292 years.
+// duration caps a value at about 292 years, which is the longest time.Duration.
 func duration(low int64, at func(*Config) *time.Duration) field {
 	return number("milliseconds", low, math.MaxInt64, parseInteger, func(c *Config, n int64) {
 		*at(c) = time.Duration(min(n, int64(math.MaxInt64/time.Millisecond))) * time.Millisecond
@@ -167,7 +167,7 @@ func required(s syntax, at func(*Config) *string) field {
 	return field{want: s.want, parse: s.parse, assign: func(c *Config, value string) { *at(c) = value }}
 }
 
-// optional is empty for no value, and for "off".
+// optional is a string that is left empty if the value is empty or "off".
 func optional(s syntax, at func(*Config) *string) field {
 	f := required(s, at)
 	f.parse = func(text string) (string, error) {

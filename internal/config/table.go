@@ -24,19 +24,19 @@ const (
 	hourMs   = 3_600_000
 )
 
-// setting is a row of the table.
+// setting describes one key: its default, its type and its entry in the reference page.
 type setting struct {
 	key       string
-	topicKey  string        // set if a topic can override it, which implies dynamic
+	topicKey  string        // the key by which a topic overrides it, if any; such a setting is also dynamic
 	also      []alternative // Kafka's other keys for it, strongest first
-	def       string        // canonical, once inData is replaced
+	def       string        // the default in canonical form, in which inData stands for data.dir
 	dynamic   bool
 	sensitive bool
 	field     field
 	doc       string
 }
 
-// alternative is another key for a number of milliseconds.
+// alternative is another key for a setting in milliseconds. Its unit is that many milliseconds.
 type alternative struct {
 	key  string
 	unit int64
@@ -52,17 +52,19 @@ type section struct {
 var table = []section{
 	{"Sidecar", []*setting{
 		{key: "listen", def: "127.0.0.1:7405", field: required(listenSyntax, func(c *Config) *string { return &c.Listen }),
-			doc: "The gRPC address. One that other machines can reach needs `tls.client.ca.file` or `listen.insecure`."},
+			doc: "The address on which the sidecar serves gRPC. An address that other machines can reach needs " +
+				"`tls.client.ca.file` or `listen.insecure`."},
 		{key: "data.dir", def: "tiercel-data", field: required(pathSyntax, func(c *Config) *string { return &c.DataDir }),
-			doc: "Holds `metadata.db`, the altered settings and the default directories."},
+			doc: "The directory that holds `metadata.db`, the settings altered at run time, and the directories that are " +
+				"left at their defaults."},
 		{key: "log.dirs", def: inData + "/logs", field: list(pathSyntax, 1, func(c *Config) *[]string { return &c.LogDirs }),
-			doc: "Where hosted logs live; one directory per drive."},
+			doc: "The directories that hold hosted logs. Give one for each drive."},
 		{key: "segment.roots", field: list(pathSyntax, 0, func(c *Config) *[]string { return &c.SegmentRoots }),
 			doc: "The directories that `CopySegment` may read from, usually the broker's `log.dirs`."},
 		{key: "broker.id", def: "0", field: count(0, math.MaxInt32, func(c *Config) *int32 { return &c.BrokerID }),
-			doc: "Recorded in the metadata of hosted segments, and shown by `log-dirs`."},
+			doc: "The id that is recorded in the metadata of hosted logs' segments, and shown by `tiercel log-dirs`."},
 		{key: "log.max.open.files", def: "512", field: count(1, 1<<20, func(c *Config) *int { return &c.MaxOpenFiles }),
-			doc: "The descriptors that hosted logs keep open, however many segments and partitions there are."},
+			doc: "The most files that hosted logs keep open, however many segments and partitions there are."},
 		{key: "client.stall.timeout.ms", def: "30000", field: duration(1, func(c *Config) *time.Duration { return &c.ClientStallTimeout }),
 			doc: "A call fails once its client has read or sent nothing for this long."},
 		{key: "shutdown.timeout.ms", def: "20000", field: duration(0, func(c *Config) *time.Duration { return &c.ShutdownTimeout }),
@@ -70,98 +72,112 @@ var table = []section{
 	}},
 	{"Store", []*setting{
 		{key: "store.url", def: "file://" + inData + "/remote", field: required(storeURLSyntax, func(c *Config) *string { return &c.Store.URL }),
-			doc: "Where segments go. The default shares the local disk, so it protects nothing."},
+			doc: "Where remote segments are stored. The default is on the local disk, so it does not protect against " +
+				"losing that disk."},
 		{key: "store.endpoint", field: optional(endpointSyntax, func(c *Config) *string { return &c.Store.Endpoint }),
-			doc: "The S3 server, if it is not AWS. Credentials come from the standard AWS chain, and refresh."},
+			doc: "The S3 server, if it is not AWS. A different host or port counts as [another " +
+				"store](stores.md#changing-the-store). Credentials come from the standard AWS chain, and are refreshed."},
 		{key: "store.region", field: optional(nameSyntax, func(c *Config) *string { return &c.Store.Region }),
-			doc: "The bucket's region. Left out, it comes from the AWS environment."},
+			doc: "The bucket's region. If it is not set, it comes from the AWS environment."},
 		{key: "store.driver", def: "aws", field: oneOf(func(c *Config) *string { return &c.Store.Driver }, "aws", "minio"),
 			doc: "The client library for an `s3://` store."},
 		{key: "store.read.only", def: "false", field: boolean(func(c *Config) *bool { return &c.Store.ReadOnly }),
-			doc: "No write of any kind reaches the store."},
+			doc: "With `true`, the sidecar only lists and reads the store, and never writes or deletes there."},
 		{key: "store.check.required", def: "true", field: boolean(func(c *Config) *bool { return &c.Store.CheckRequired }),
 			doc: "With `true`, the sidecar exits if the start-up check finds the store set up wrongly. With `false`, it " +
 				"stays up and ready, reports the failure, and repeats the check until it passes."},
 		{key: "store.compression", def: "none", field: oneOf(func(c *Config) *string { return &c.Store.Compression }, "none", "zstd"),
-			doc: "Compresses new segments, chunk by chunk."},
+			doc: "How new segments are compressed. Each chunk of 1 MiB is compressed by itself."},
 		{key: "store.encryption.keyring", field: optional(pathSyntax, func(c *Config) *string { return &c.Store.Keyring }),
-			doc: "Encrypts new segments with the keys in this file, which `tiercel keyring init` writes."},
+			doc: "A file of keys with which new segments are encrypted. `tiercel keyring init` writes one."},
 		{key: "store.ca.file", field: optional(pathSyntax, func(c *Config) *string { return &c.Store.CAFile }),
-			doc: "PEM certificates of an authority to trust for the endpoint."},
+			doc: "A PEM file of certificate authorities to trust for the endpoint, as well as the system's."},
 		{key: "store.sse", def: "none", field: oneOf(func(c *Config) *string { return &c.Store.SSE }, "none", "sse-s3", "sse-kms"),
-			doc: "Server-side encryption of new objects."},
+			doc: "The server-side encryption that is requested for new objects."},
 		{key: "store.sse.kms.key.id", sensitive: true, field: optional(nameSyntax, func(c *Config) *string { return &c.Store.KMSKeyID }),
-			doc: "The key for `sse-kms`. Left out, the store's default key."},
+			doc: "The key for `sse-kms`. If it is not set, the store uses its default key."},
 		{key: "store.storage.class", field: optional(nameSyntax, func(c *Config) *string { return &c.Store.StorageClass }),
-			doc: "Such as `STANDARD_IA`. It must be a class that is readable without a restore."},
+			doc: "The storage class of segments' data and indexes, such as `STANDARD_IA`. Its objects must be readable " +
+				"without a restore. Other objects keep the store's default class."},
 		{key: "store.stall.timeout.ms", def: "60000", field: duration(1, func(c *Config) *time.Duration { return &c.Store.StallTimeout }),
-			doc: "A request to the store is given up once it has made no progress for this long."},
+			doc: "A request to the store is cancelled once it has made no progress for this long."},
 		{key: "store.upload.part.bytes", def: "16777216", field: size(5*mib, 5*gib, func(c *Config) *int64 { return &c.Store.PartBytes }),
-			doc: "The size of an upload's parts. It grows for a segment that would need more than 10,000."},
+			doc: "The size of each part of a multipart upload, rounded up to whole MiB. It is raised for a segment that " +
+				"would need more than 10,000 parts."},
 		{key: "store.upload.concurrency", def: "4", field: count(1, 256, func(c *Config) *int { return &c.Store.UploadConcurrency }),
-			doc: "The parts of one segment that are sent at once."},
+			doc: "How many parts of one segment are sent at once."},
 	}},
 	{"Tiering", []*setting{
 		{key: "remote.log.manager.task.interval.ms", def: "30000", dynamic: true, field: duration(1, func(c *Config) *time.Duration { return &c.TaskInterval }),
-			doc: "The time between background passes. A roll also starts one at once."},
+			doc: "The time between background passes, which copy hosted logs' segments, apply retention and retry " +
+				"deletes. Rolling a segment also starts a pass at once."},
 		{key: "remote.log.manager.copier.thread.pool.size", def: "10", field: count(1, 1024, func(c *Config) *int { return &c.CopyThreads }),
 			doc: "The most segments that are copied at once. A small `memory.budget.bytes` lowers it."},
 		{key: "remote.log.manager.copy.max.bytes.per.second", def: never, dynamic: true, field: size(1, noMax, func(c *Config) *int64 { return &c.CopyBytesPerSecond }),
-			doc: "The quota for all copies to the store together."},
+			doc: "The highest rate of all copies to the store together."},
 		{key: "remote.log.manager.fetch.max.bytes.per.second", def: never, dynamic: true, field: size(1, noMax, func(c *Config) *int64 { return &c.FetchBytesPerSecond }),
-			doc: "The quota for all reads of remote data together."},
+			doc: "The highest rate of all reads of remote data together."},
 		{key: "remote.refresh.pages.per.pass", def: "2", field: count(0, 1<<20, func(c *Config) *int { return &c.RefreshPages }),
-			doc: "The listing pages that a pass reads to learn what other sidecars did; 0 for none."},
+			doc: "How many pages of the store's listing each background pass reads, to learn what other sidecars have " +
+				"copied or deleted. 0 turns this off."},
 	}},
 	{"Reading and memory", []*setting{
 		{key: "fetch.max.bytes", def: "57671680", dynamic: true, field: size(kib, noMax, func(c *Config) *int64 { return &c.FetchMaxBytes }),
-			doc: "The most that one `Fetch` or `ReadSegment` returns. A fetch's first batch is returned even if it is larger."},
+			doc: "The most bytes that one `Fetch` or `ReadSegment` returns. A fetch's first batch is returned even if it " +
+				"is larger."},
 		{key: "memory.budget.bytes", def: "134217728", field: size(16*mib, noMax, func(c *Config) *int64 { return &c.MemoryBudgetBytes }),
-			doc: "Shared by fetches, uploads and read-ahead. Work past it waits."},
+			doc: "The memory that fetches, uploads and read-ahead share. Work that does not fit waits until memory is " +
+				"free."},
 		{key: "cache.memory.bytes", def: "134217728", field: size(4<<20, noMax, func(c *Config) *int64 { return &c.CacheMemoryBytes }),
-			doc: "The cache of remote data in memory."},
+			doc: "The size of the cache of remote data in memory."},
 		{key: "cache.disk.bytes", def: "0", field: size(0, noMax, func(c *Config) *int64 { return &c.CacheDiskBytes }),
-			doc: "The cache of remote data on disk; 0 for none."},
+			doc: "The size of the cache of remote data on disk. 0 turns it off."},
 		{key: "cache.dir", def: inData + "/cache", field: required(pathSyntax, func(c *Config) *string { return &c.CacheDir }),
-			doc: "Holds the disk cache."},
+			doc: "The directory that holds the disk cache."},
 		{key: "cache.read.ahead.bytes", def: "33554432", field: size(0, noMax, func(c *Config) *int64 { return &c.ReadAheadBytes }),
-			doc: "How far ahead of a sequential reader the sidecar downloads; 0 for not at all."},
+			doc: "How far ahead of a sequential reader the sidecar downloads. 0 turns read-ahead off."},
 	}},
 	{"Hosted logs", []*setting{
 		{key: "log.segment.bytes", topicKey: "segment.bytes", def: "1073741824", field: size(14, tib, func(c *Config) *int64 { return &c.TopicDefaults.SegmentBytes }),
-			doc: "The size at which a segment rolls. Below 1 MiB it draws a warning. Kafka cannot open a segment past 2147483647 bytes."},
+			doc: "The size at which a segment rolls, which means that it is closed and a new one begins. A size below 1 " +
+				"MiB causes a warning. Kafka cannot open a segment larger than 2147483647 bytes."},
 		{key: "log.roll.ms", topicKey: "segment.ms", also: []alternative{{"log.roll.hours", hourMs}}, def: oneWeek, field: millis(1, func(c *Config) *int64 { return &c.TopicDefaults.SegmentMs }),
 			doc: "The age at which a segment rolls, even if the log is idle."},
 		{key: "log.roll.jitter.ms", topicKey: "segment.jitter.ms", also: []alternative{{"log.roll.jitter.hours", hourMs}}, def: "0", field: millis(0, func(c *Config) *int64 { return &c.TopicDefaults.SegmentJitterMs }),
-			doc: "A segment rolls early by a random time up to this."},
+			doc: "A segment rolls early by a random time of up to this much."},
 		{key: "log.index.size.max.bytes", topicKey: "segment.index.bytes", def: "10485760", field: size(4, math.MaxInt32, func(c *Config) *int64 { return &c.TopicDefaults.SegmentIndexBytes }),
-			doc: "A segment rolls when an index reaches this size. The limit scales with a `segment.bytes` past 2 GiB."},
+			doc: "A segment rolls when one of its indexes reaches this size. If `segment.bytes` is above 2 GiB, the " +
+				"limit grows in proportion."},
 		{key: "log.index.interval.bytes", topicKey: "index.interval.bytes", def: "4096", field: size(0, math.MaxInt32, func(c *Config) *int64 { return &c.TopicDefaults.IndexIntervalBytes }),
-			doc: "The log bytes between index entries."},
+			doc: "How many bytes of the log lie between two index entries."},
 		{key: "message.max.bytes", topicKey: "max.message.bytes", def: "1048588", field: size(0, math.MaxInt32, func(c *Config) *int64 { return &c.TopicDefaults.MaxMessageBytes }),
 			doc: "The largest batch that can be appended."},
 		{key: "log.flush.interval.messages", topicKey: "flush.messages", def: never, field: count(1, noMax, func(c *Config) *int64 { return &c.TopicDefaults.FlushMessages }),
-			doc: "Buffered appends are synced after this many records."},
+			doc: "Buffered appends are synced to disk after this many records."},
 		{key: "log.flush.interval.ms", topicKey: "flush.ms", also: []alternative{{"log.flush.scheduler.interval.ms", 1}}, def: never, field: millis(0, func(c *Config) *int64 { return &c.TopicDefaults.FlushMs }),
-			doc: "Buffered appends are synced after this time."},
+			doc: "Buffered appends are synced to disk after this time."},
 		{key: "log.retention.bytes", topicKey: "retention.bytes", def: "-1", field: sizeLimit(func(c *Config) *int64 { return &c.TopicDefaults.RetentionBytes }),
-			doc: "The size of a partition, across both tiers, past which its oldest segments are deleted; -1 for no limit."},
+			doc: "Once a partition is larger than this, counting local and remote segments, its oldest segments are " +
+				"deleted. -1 means no limit."},
 		{key: "log.retention.ms", topicKey: "retention.ms", also: []alternative{{"log.retention.minutes", minuteMs}, {"log.retention.hours", hourMs}}, def: "-1", field: millis(unlimited, func(c *Config) *int64 { return &c.TopicDefaults.RetentionMs }),
-			doc: "The age at which a segment is deleted from both tiers; -1 for never. Kafka's default is 7 days."},
+			doc: "The age at which a segment is deleted from both the disk and the store. -1 means never. Kafka's " +
+				"default is 7 days."},
 		{key: "log.local.retention.bytes", topicKey: "local.retention.bytes", def: "-2", field: size(inherit, noMax, func(c *Config) *int64 { return &c.TopicDefaults.LocalRetentionBytes }),
-			doc: "The local size of a partition past which copied segments leave the disk; -1 for no limit, -2 for `retention.bytes`."},
+			doc: "Once a partition takes more than this on the disk, segments that have been copied to the store are " +
+				"deleted from the disk. -1 means no limit, and -2 means the same as `retention.bytes`."},
 		{key: "log.local.retention.ms", topicKey: "local.retention.ms", def: oneWeek, field: millis(inherit, func(c *Config) *int64 { return &c.TopicDefaults.LocalRetentionMs }),
-			doc: "The age at which a copied segment leaves the disk; -1 for never, -2 for `retention.ms`."},
+			doc: "The age at which a segment that has been copied to the store is deleted from the disk. -1 means never, " +
+				"and -2 means the same as `retention.ms`."},
 		{key: "remote.storage.enable", topicKey: "remote.storage.enable", def: "true", field: boolean(func(c *Config) *bool { return &c.TopicDefaults.RemoteStorageEnable }),
 			doc: "Whether rolled segments are copied to the store."},
 	}},
 	{"Security", []*setting{
 		{key: "tls.cert.file", field: optional(pathSyntax, func(c *Config) *string { return &c.TLS.CertFile }),
-			doc: "The sidecar's certificate chain, in PEM. It turns TLS on."},
+			doc: "The sidecar's certificate chain, in PEM. Setting it turns TLS on."},
 		{key: "tls.key.file", field: optional(pathSyntax, func(c *Config) *string { return &c.TLS.KeyFile }),
-			doc: "Its private key, in PEM, with no passphrase."},
+			doc: "The private key of that certificate, in PEM, with no passphrase."},
 		{key: "tls.client.ca.file", field: optional(pathSyntax, func(c *Config) *string { return &c.TLS.ClientCAFile }),
-			doc: "The authorities that sign client certificates. It turns client authentication on."},
+			doc: "The authorities that sign client certificates, in PEM. Setting it turns client authentication on."},
 		{key: "auth.read.identities", field: list(identitySyntax, 0, func(c *Config) *[]string { return &c.Auth.Read }),
 			doc: "The clients that may read data and state."},
 		{key: "auth.write.identities", field: list(identitySyntax, 0, func(c *Config) *[]string { return &c.Auth.Write }),
@@ -169,13 +185,14 @@ var table = []section{
 		{key: "auth.admin.identities", field: list(identitySyntax, 0, func(c *Config) *[]string { return &c.Auth.Admin }),
 			doc: "The clients that may do everything."},
 		{key: "listen.insecure", def: "false", field: boolean(func(c *Config) *bool { return &c.ListenInsecure }),
-			doc: "Allows a non-loopback `listen` without client authentication. Whoever can reach it can delete every record."},
+			doc: "With `true`, `listen` may be an address beyond loopback without client authentication. Whoever can " +
+				"reach it can then delete every record."},
 	}},
 	{"Metrics and logging", []*setting{
 		{key: "metrics.listen", field: optional(hostPortSyntax, func(c *Config) *string { return &c.MetricsListen }),
 			doc: "The HTTP address for `/metrics`, `/healthz` and `/readyz`."},
 		{key: "metrics.pprof.enable", def: "false", field: boolean(func(c *Config) *bool { return &c.PprofEnable }),
-			doc: "Also serves `/debug/pprof/` there."},
+			doc: "With `true`, `metrics.listen` also serves Go's profiles at `/debug/pprof/`."},
 		{key: "logging.format", def: "text", field: oneOf(func(c *Config) *string { return &c.LoggingFormat }, "text", "json"),
 			doc: "The format of the sidecar's own log."},
 		{key: "logging.level", def: "info", field: level(func(c *Config) *slog.Level { return &c.LoggingLevel }),

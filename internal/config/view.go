@@ -33,13 +33,13 @@ type Entry struct {
 	Synonyms    []Synonym // strongest first
 }
 
-// view is the settings as the sidecar, or one topic, sees them.
+// view holds the values from every source that applies to the sidecar, or to one topic.
 type view struct {
 	static        *Static
 	broker, topic map[string]string // altered, canonical values
 }
 
-// values returns what each source says, strongest first.
+// values returns the value that each source gives a setting, strongest first.
 func (v view) values(s *setting) []value {
 	var values []value
 	if text, ok := v.topic[s.topicKey]; ok {
