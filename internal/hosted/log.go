@@ -52,7 +52,7 @@ func (ls *Logs) newLog(local *localog.Log) *Log {
 		l.Partition.TopicID = ids.NewID()
 	}
 	l.tiering = background.NewPass(ls.work, l.pass, l.report)
-	l.watching = background.NewPass(ls.work, l.watch, func(err error) {
+	l.watching = background.NewPass(ls.work, func(ctx context.Context) error { return ls.slots.checks.run(ctx, l.watch) }, func(err error) {
 		if err != nil {
 			l.report(err)
 		}
@@ -94,6 +94,13 @@ func (l *Log) pass(ctx context.Context) error {
 	defer cancel()
 	defer context.AfterFunc(l.stopped, cancel)()
 	if l.removed() || l.logs.Tier.Catalog.ReadOnly() {
+		return nil
+	}
+	return l.logs.slots.passes.run(ctx, l.tier)
+}
+
+func (l *Log) tier(ctx context.Context) error {
+	if l.removed() {
 		return nil
 	}
 	if err := l.inTurn(ctx, l.checkOwnership); err != nil || l.removed() || l.claim.Load().Lost {

@@ -16,8 +16,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/tiercel/tiercel/internal/background"
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/errkind"
@@ -30,7 +28,6 @@ const (
 	// firstLookPatience is how long after start-up an append waits to learn
 	// whether its log was adopted meanwhile.
 	firstLookPatience = 2 * time.Second
-	parallelLooks     = 32
 )
 
 // Options are the arguments of Open.
@@ -50,7 +47,7 @@ type Logs struct {
 	opened  time.Time
 	// locks orders the changes to each log's state, by its name.
 	locks background.Locks[ids.Partition]
-	looks *semaphore.Weighted
+	slots slots
 
 	mu     sync.RWMutex
 	byName map[ids.Partition]*Log
@@ -61,7 +58,7 @@ type Logs struct {
 // Open recovers the logs in log.dirs. It makes no request to the store.
 func Open(options Options) (*Logs, error) {
 	ls := &Logs{
-		Options: options, work: background.NewGroup(), looks: semaphore.NewWeighted(parallelLooks),
+		Options: options, work: background.NewGroup(), slots: newSlots(options.Settings.Config().CopyThreads),
 		byName: map[ids.Partition]*Log{}, newTopics: map[string]ids.ID{},
 	}
 	settings := options.Settings.Config()

@@ -24,12 +24,6 @@ func (l *Log) checkOwnership(ctx context.Context) error {
 		return nil
 	}
 	due := !l.agreed || end != l.checkedEnd || time.Since(l.checked)/idlePasses > l.logs.Settings.Config().TaskInterval
-	if due {
-		if err := l.logs.looks.Acquire(ctx, 1); err != nil {
-			return err
-		}
-		defer l.logs.looks.Release(1)
-	}
 	if due && l.agreed {
 		if err := l.logs.Tier.Catalog.CheckState(ctx, l.Partition, c.State.Number); errors.Is(err, catalog.ErrConflict) {
 			l.agreed = false

@@ -58,6 +58,10 @@ func (l *Log) idOf(segment localog.SegmentInfo) ids.SegmentID {
 }
 
 func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
+	return l.logs.slots.runLong(ctx, func(ctx context.Context) error { return l.upload(ctx, segment) })
+}
+
+func (l *Log) upload(ctx context.Context, segment localog.SegmentInfo) error {
 	m := &pb.RemoteLogSegmentMetadata{
 		RemoteLogSegmentId: l.idOf(segment).Proto(), StartOffset: segment.BaseOffset, EndOffset: segment.NextOffset - 1,
 		SegmentSizeInBytes: segment.Size, BrokerId: l.logs.Settings.Config().BrokerID,
