@@ -15,7 +15,7 @@ linters:
         localog:
           files: ["**/localog/**", "!$test"]
           list-mode: lax
-          allow: [github.com/tiercel/tiercel/localog]
+          allow: [github.com/tiercel/tiercel/localog, github.com/tiercel/tiercel/internal/vfs]
           deny:
             - {pkg: github.com/tiercel/tiercel, desc: localog stands alone}
             - {pkg: google.golang.org, desc: localog imports no gRPC or protobuf}
@@ -37,6 +37,8 @@ linters:
             - {pkg: github.com/tiercel/tiercel/internal/fetch, desc: nothing calls upward}
         below-hosted:
           files: ["**/internal/{repair,remote,cache,segment,storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/tiercel/tiercel/internal/hosted/logstate]
           deny:
             - {pkg: github.com/tiercel/tiercel/internal/hosted, desc: nothing calls upward}
             - {pkg: github.com/tiercel/tiercel/internal/repair, desc: nothing calls upward}

@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog/batch"
-	"github.com/tiercel/tiercel/localog/internal/vfs"
 )
 
 // These benchmarks write to $TMPDIR, which must be on the disk to be measured.

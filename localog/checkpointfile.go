@@ -8,7 +8,7 @@ import (
 	"io/fs"
 	"path/filepath"
 
-	"github.com/tiercel/tiercel/localog/internal/vfs"
+	"github.com/tiercel/tiercel/internal/vfs"
 )
 
 // The checkpoint file has three blocks, which are overwritten in place so that

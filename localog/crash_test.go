@@ -11,7 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/tiercel/tiercel/localog/internal/crashfs"
+	"github.com/tiercel/tiercel/internal/testenv/crashfs"
 )
 
 // image is the filesystem just before an operation, during a numbered step of a test.

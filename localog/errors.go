@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/localog/internal/files"
-	"github.com/tiercel/tiercel/localog/internal/vfs"
 )
 
 // Errors are wrapped; match them with errors.Is.

@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/testenv"
-	"github.com/tiercel/tiercel/localog/internal/crashfs"
+	"github.com/tiercel/tiercel/internal/testenv/crashfs"
 )
 
 // stallLogSyncs makes each sync of a log file wait for its outcome from the channel.

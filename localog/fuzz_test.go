@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/internal/kafkafile"
+	"github.com/tiercel/tiercel/internal/testenv/crashfs"
 	"github.com/tiercel/tiercel/localog/batch"
-	"github.com/tiercel/tiercel/localog/internal/crashfs"
 )
 
 // sampleLog returns a closed log of two wide segments and a narrow one, and the paths of its files.

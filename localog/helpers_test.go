@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/tiercel/tiercel/internal/testenv/crashfs"
 	"github.com/tiercel/tiercel/localog/batch"
-	"github.com/tiercel/tiercel/localog/internal/crashfs"
 )
 
 func TestMain(m *testing.M) {

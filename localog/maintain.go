@@ -3,8 +3,8 @@ package localog
 import (
 	"time"
 
+	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog/internal/index"
-	"github.com/tiercel/tiercel/localog/internal/vfs"
 )
 
 const (

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/tiercel/tiercel/localog/internal/crashfs"
-	"github.com/tiercel/tiercel/localog/internal/vfs"
+	"github.com/tiercel/tiercel/internal/testenv/crashfs"
+	"github.com/tiercel/tiercel/internal/vfs"
 )
 
 func openManager(t testing.TB, dirs []string, opts Options) *Manager {

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
+	"github.com/tiercel/tiercel/internal/testenv/crashfs"
 	"github.com/tiercel/tiercel/localog/batch"
-	"github.com/tiercel/tiercel/localog/internal/crashfs"
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
 

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog/internal/files"
-	"github.com/tiercel/tiercel/localog/internal/vfs"
 )
 
 // Options are the arguments of [Open], [Create] and [OpenManager]. The zero value works.

@@ -8,9 +8,9 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/localog/internal/files"
-	"github.com/tiercel/tiercel/localog/internal/vfs"
 )
 
 // Range is a run of whole batches on disk. It holds no data and no descriptor,

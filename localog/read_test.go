@@ -12,7 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/tiercel/tiercel/localog/internal/crashfs"
+	"github.com/tiercel/tiercel/internal/testenv/crashfs"
 )
 
 func openRange(t *testing.T, l *Log, offset int64) *Range {

@@ -13,8 +13,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog/batch"
-	"github.com/tiercel/tiercel/localog/internal/vfs"
 )
 
 // sparseFS leaves holes in place of long runs of zeros, so that real files of

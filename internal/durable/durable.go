@@ -6,30 +6,39 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+
+	"github.com/tiercel/tiercel/internal/vfs"
 )
 
-// WriteFile replaces the file at path, which only its owner may then read.
-// Writers of one path must take turns.
-func WriteFile(path string, content []byte) error {
+// Disk is the real filesystem. Only their owner may read the files that it creates.
+var Disk vfs.FS = vfs.OS{Private: true}
+
+// WriteFile replaces the file at path. Calls for one path must not overlap.
+func WriteFile(path string, content []byte) error { return WriteFileIn(Disk, path, content) }
+
+// WriteFileIn is WriteFile on a filesystem that a test can crash.
+func WriteFileIn(fs vfs.FS, path string, content []byte) error {
 	temporary := path + ".tmp"
-	file, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	file, err := fs.Open(temporary, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
 	if err != nil {
 		return err
 	}
-	_, err = file.Write(content)
-	if err = errors.Join(err, file.Sync(), file.Close()); err == nil {
-		err = os.Rename(temporary, path)
+	err = errors.Join(file.WriteAt([][]byte{content}, 0), file.Sync(), file.Close())
+	if err == nil {
+		err = fs.Rename(temporary, path)
 	}
 	if err != nil {
-		_ = os.Remove(temporary)
+		_ = fs.Remove(temporary)
 		return err
 	}
-	return SyncDir(filepath.Dir(path))
+	return syncDir(fs, filepath.Dir(path))
 }
 
 // SyncDir makes the directory's entries durable.
-func SyncDir(path string) error {
-	dir, err := os.Open(path)
+func SyncDir(path string) error { return syncDir(Disk, path) }
+
+func syncDir(fs vfs.FS, path string) error {
+	dir, err := fs.Open(path, os.O_RDONLY)
 	if err != nil {
 		return err
 	}

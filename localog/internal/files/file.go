@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/tiercel/tiercel/localog/internal/vfs"
+	"github.com/tiercel/tiercel/internal/vfs"
 )
 
 // File is a file that is opened whenever it is needed.

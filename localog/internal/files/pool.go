@@ -15,7 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tiercel/tiercel/localog/internal/vfs"
+	"github.com/tiercel/tiercel/internal/vfs"
 )
 
 // idleTimeout is how long an unused descriptor stays open, at least.

@@ -11,13 +11,20 @@ import (
 )
 
 // OS is the real filesystem. What it creates is closed to other users.
-type OS struct{}
+type OS struct {
+	// Private closes new files to the owner's group too.
+	Private bool
+}
 
 type osFile struct{ *os.File }
 
 // Open implements [FS].
-func (OS) Open(path string, flag int) (File, error) {
-	f, err := os.OpenFile(path, flag, 0o640)
+func (o OS) Open(path string, flag int) (File, error) {
+	mode := fs.FileMode(0o640)
+	if o.Private {
+		mode = 0o600
+	}
+	f, err := os.OpenFile(path, flag, mode)
 	if err != nil {
 		return nil, err
 	}

@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tiercel/tiercel/localog/internal/vfs"
+	"github.com/tiercel/tiercel/internal/vfs"
 )
 
 // Op is an operation that is about to change something.
