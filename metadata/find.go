@@ -3,6 +3,7 @@ package metadata
 import (
 	"bytes"
 	"cmp"
+	"math"
 
 	bolt "go.etcd.io/bbolt"
 )
@@ -33,39 +34,65 @@ func (e spanEntry) found(tx *bolt.Tx) (Found, error) {
 	return Found{segment, e.first, e.last}, err
 }
 
+// spansFrom visits an epoch's entries that reach offset, by their last offset. It
+// stops once no further entry can begin at or before the bound that visit returns.
+func spansFrom(tx *bolt.Tx, p Partition, epoch int32, offset int64, visit func(spanEntry) (bound int64)) error {
+	summary, err := loadSummary(tx, p)
+	if err != nil {
+		return err
+	}
+	prefix, bound := epochKey(p, epoch), int64(math.MaxInt64)
+	cursor := newCursor(tx, epochsBucket)
+	key, value := cursor.seek(be.AppendUint64(bytes.Clone(prefix), uint64(max(offset, 0))))
+	for ; bytes.HasPrefix(key, prefix); key, value = cursor.next() {
+		entry, err := decodeSpan(p, prefix, key, value)
+		if err != nil || entry.last-summary.MaxSpan >= bound {
+			return err
+		}
+		bound = visit(entry)
+	}
+	return cursor.err
+}
+
 // Find returns the segment that holds offset in an epoch, and among several the
 // one that reaches furthest. If none does, it returns the epoch's next segment,
 // whose FirstOffset is then higher; and if there is none, ErrNotFound.
 func (s *Store) Find(p Partition, epoch int32, offset int64) (found Found, err error) {
 	err = s.view(func(tx *bolt.Tx) error {
-		summary, err := loadSummary(tx, p)
-		if err != nil {
-			return err
-		}
-		prefix := epochKey(p, epoch)
-		cursor := newCursor(tx, epochsBucket)
 		var best *spanEntry
-		key, value := cursor.seek(be.AppendUint64(bytes.Clone(prefix), uint64(max(offset, 0))))
-		for ; bytes.HasPrefix(key, prefix); key, value = cursor.next() {
-			entry, err := decodeSpan(p, prefix, key, value)
-			if err != nil {
-				return err
-			}
-			// Entries sort by last offset, so no later one begins early enough.
-			if best != nil && entry.last-summary.MaxSpan >= max(best.first, offset) {
-				break
-			}
+		err := spansFrom(tx, p, epoch, offset, func(entry spanEntry) int64 {
 			if best == nil || entry.first <= max(best.first, offset) {
 				best = &entry
 			}
-		}
-		if best == nil || cursor.err != nil {
-			return cmp.Or(cursor.err, ErrNotFound)
+			return max(best.first, offset)
+		})
+		if best == nil || err != nil {
+			return cmp.Or(err, ErrNotFound)
 		}
 		found, err = best.found(tx)
 		return err
 	})
 	return found, err
+}
+
+// Overlapping returns every finished segment that has some of the offsets from
+// first to last in an epoch.
+func (s *Store) Overlapping(p Partition, epoch int32, first, last int64) (all []Found, err error) {
+	err = s.view(func(tx *bolt.Tx) error {
+		var entries []spanEntry
+		err := spansFrom(tx, p, epoch, first, func(entry spanEntry) int64 {
+			if entry.first <= last {
+				entries = append(entries, entry)
+			}
+			return last
+		})
+		all = make([]Found, len(entries))
+		for i := 0; err == nil && i < len(entries); i++ {
+			all[i], err = entries[i].found(tx)
+		}
+		return err
+	})
+	return all, err
 }
 
 // Last returns the segment that reaches furthest in an epoch, or ErrNotFound.

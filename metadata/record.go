@@ -27,7 +27,11 @@ type Segment struct {
 	// Hosted is true for a segment of a log that a sidecar hosts.
 	Hosted bool
 	// Compacted is true if some offsets in its range have no record.
-	Compacted     bool
+	Compacted bool
+	// ExactRange is true if the log's next segment is known to begin just after it.
+	ExactRange bool
+	// EndsEarly is true if no batch covers the last offsets of its range.
+	EndsEarly     bool
 	MaxBatchBytes int64
 	// EpochBefore gave way to the segment's first epoch at EpochBeforeEnd. Both
 	// are 0 if that is unknown.
@@ -38,8 +42,10 @@ type Segment struct {
 const (
 	idLength = 22
 
-	flagHosted    = 1
-	flagCompacted = 2
+	flagHosted     = 1
+	flagCompacted  = 2
+	flagExactRange = 4
+	flagEndsEarly  = 8
 	// recordHeaderBytes are the flags, MaxBatchBytes, EpochBefore and its end.
 	recordHeaderBytes = 1 + 8 + 4 + 8
 )
@@ -70,6 +76,12 @@ func encodeSegment(key []byte, s Segment) ([]byte, error) {
 	if s.Compacted {
 		value[0] |= flagCompacted
 	}
+	if s.ExactRange {
+		value[0] |= flagExactRange
+	}
+	if s.EndsEarly {
+		value[0] |= flagEndsEarly
+	}
 	value = be.AppendUint64(value, uint64(s.MaxBatchBytes))
 	value = be.AppendUint32(value, uint32(s.EpochBefore))
 	value = be.AppendUint64(value, uint64(s.EpochBeforeEnd))
@@ -87,6 +99,7 @@ func decodeSegment(key, sealed []byte) (Segment, error) {
 		return Segment{}, fmt.Errorf("%w: the record %.300q does not decode", ErrDamaged, key)
 	}
 	s.Hosted, s.Compacted = value[0]&flagHosted != 0, value[0]&flagCompacted != 0
+	s.ExactRange, s.EndsEarly = value[0]&flagExactRange != 0, value[0]&flagEndsEarly != 0
 	s.MaxBatchBytes, s.EpochBefore, s.EpochBeforeEnd = int64(be.Uint64(value[1:])), int32(be.Uint32(value[9:])), int64(be.Uint64(value[13:]))
 	return s, nil
 }

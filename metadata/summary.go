@@ -19,7 +19,8 @@ type Summary struct {
 	Records  int64 `json:"records"`
 	Segments int64 `json:"segments"`
 	Bytes    int64 `json:"bytes"`
-	// Compacted is true if any segment has been.
+	// Compacted is true if compaction may have left offsets between two segments:
+	// some segment was compacted, and its range is not known to be exact.
 	Compacted bool `json:"compacted"`
 	// Epochs ascend, and stay when their segments go.
 	Epochs []Epoch `json:"epochs"`
@@ -129,7 +130,7 @@ func (summary *Summary) add(tx *bolt.Tx, s Segment) error {
 	summary.count(s, 1)
 	spans := spansOf(s)
 	for i, span := range spans {
-		summary.Compacted = summary.Compacted || s.Compacted
+		summary.Compacted = summary.Compacted || s.Compacted && !s.ExactRange
 		summary.MaxSpan = max(summary.MaxSpan, span.last-span.first+1)
 		e := summary.epoch(span)
 		e.Segments++

@@ -2,32 +2,34 @@ package main
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/partitiondir"
-	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
-
-// uploadFrameBytes leaves a message, with its framing, within gRPC's 1 MiB buffers.
-const uploadFrameBytes = 1<<20 - 64
 
 type uploadOptions struct {
 	client
 	all bool
 
 	uploaded, skipped, uploadedBytes int64
+	// done has the files that have been dealt with, by doneKey.
+	done         map[string]fs.FileInfo
+	damage       []error
+	checkTopicID sync.Once
 }
 
 func newUploadCommand() *cobra.Command {
@@ -51,55 +53,96 @@ running it again resumes. Kafka neither reads nor expires these copies.`,
 	return cmd
 }
 
+// uploadPasses bounds how often upload goes over a directory that keeps changing.
+const uploadPasses = 10
+
 func (o *uploadOptions) run(ctx context.Context, cmd *cobra.Command, dir string) error {
-	paths, err := partitiondir.ReadDir(dir)
+	segments, err := partitiondir.List(partitiondir.Anywhere, dir)
 	if err != nil {
 		return err
 	}
-	if len(paths) == 0 {
+	if len(segments) == 0 {
 		return fmt.Errorf("%q holds no segment: name a partition directory, such as /var/lib/kafka/data/events-0", dir)
 	}
 	if err := o.ping(ctx); err != nil {
 		return err
 	}
-	leftOut := ""
-	if !o.all {
-		paths, leftOut = paths[:len(paths)-1], " The newest was left out; --all includes it."
+	// Segments that a running broker adds meanwhile are left for the next run.
+	newest, leftOut := segments[len(segments)-1].BaseOffset, " The newest was left out; --all includes it."
+	if o.all {
+		newest, leftOut = newest+1, ""
 	}
-	// One damaged segment must not keep the rest from safety.
-	var failures []error
-	for i, path := range paths {
-		err := o.uploadFile(ctx, cmd, path, fmt.Sprintf("%s (%d of %d)", filepath.Base(path), i+1, len(paths)))
-		if err == nil {
-			continue
+	// Compaction may replace a segment that has been uploaded. Its new form must be
+	// stored too, since later segments may now lack the markers of its transactions.
+	o.done = map[string]fs.FileInfo{}
+	for pass := 1; ; pass++ {
+		segments = slices.DeleteFunc(segments, func(s partitiondir.Segment) bool { return s.BaseOffset >= newest || o.isDone(s) })
+		if len(segments) == 0 {
+			break
 		}
-		failures = append(failures, fmt.Errorf("%s: %w", filepath.Base(path), o.explain(err)))
-		if status.Code(err) != codes.DataLoss && !errors.Is(err, batch.ErrCorrupt) {
-			return errors.Join(failures...)
+		if pass > uploadPasses {
+			err = fmt.Errorf("the files of %q change faster than they can be uploaded: run upload again", dir)
+		} else if err = o.uploadEach(ctx, cmd, segments); err == nil {
+			segments, err = partitiondir.List(partitiondir.Anywhere, dir)
+		}
+		if err != nil {
+			return errors.Join(append(o.damage, err)...)
 		}
 	}
-	err = printLine(cmd.OutOrStdout(), "Uploaded %s (%s); %d already in the store.%s", counted(o.uploaded, "segment"), humanBytes(o.uploadedBytes), o.skipped, leftOut)
-	return errors.Join(append(failures, err)...)
+	err = printLine(cmd.OutOrStdout(), "Uploaded %s (%s); %d already in the store.%s",
+		counted(o.uploaded, "segment"), humanBytes(o.uploadedBytes), o.skipped, leftOut)
+	return errors.Join(append(o.damage, err)...)
 }
 
-func (o *uploadOptions) uploadFile(ctx context.Context, cmd *cobra.Command, path, title string) error {
-	if info, err := os.Stat(path); err != nil || info.Mode().IsRegular() && info.Size() == 0 {
-		return err
+func doneKey(s partitiondir.Segment) string { return fmt.Sprint(s.Path, " ", s.NextBaseOffset) }
+
+func (o *uploadOptions) isDone(s partitiondir.Segment) bool {
+	now, err := os.Stat(s.Path)
+	return err == nil && os.SameFile(now, o.done[doneKey(s)])
+}
+
+// uploadEach goes on past a damaged segment, which must not keep the rest from
+// safety. It stops without an error at a file that has gone.
+func (o *uploadOptions) uploadEach(ctx context.Context, cmd *cobra.Command, segments []partitiondir.Segment) error {
+	for i, s := range segments {
+		name := filepath.Base(s.Path)
+		info, err := os.Stat(s.Path)
+		if err == nil {
+			err = o.uploadSegment(ctx, cmd, s, fmt.Sprintf("%s (%d of %d)", name, i+1, len(segments)))
+		}
+		switch _, now := os.Lstat(s.Path); {
+		case err != nil && errors.Is(now, fs.ErrNotExist):
+			return nil
+		case status.Code(err) == codes.DataLoss || errors.Is(err, batch.ErrCorrupt):
+			o.damage = append(o.damage, fmt.Errorf("%s: %w", name, o.explain(err)))
+		case err != nil:
+			return fmt.Errorf("%s: %w", name, o.explain(err))
+		}
+		o.done[doneKey(s)] = info
 	}
-	files, err := partitiondir.Open(partitiondir.Anywhere, path, nil, nil)
+	return nil
+}
+
+func (o *uploadOptions) uploadSegment(ctx context.Context, cmd *cobra.Command, s partitiondir.Segment, title string) error {
+	files, err := s.Recover()
 	if err != nil {
 		return err
 	}
 	defer files.Close()
-	if finished, err := o.isFinished(ctx, files.Metadata.RemoteLogSegmentId); err != nil || finished {
+	name := filepath.Base(s.Path)
+	if files.TornBytes > 0 {
+		note(cmd, "%s: left out %d bytes at position %d, where a batch was only partly written; Kafka drops them too",
+			name, files.TornBytes, files.Metadata.SegmentSizeInBytes)
+	}
+	if files.NextOffset == s.BaseOffset {
+		return nil // The newest segment covers no offset yet.
+	}
+	o.checkTopicID.Do(func() { o.warnOfTopicID(ctx, cmd, filepath.Dir(s.Path), files) })
+	if stored, err := o.chooseID(ctx, files); err != nil || stored {
 		o.skipped++
 		return err
 	}
-	end, err := endOffset(files)
-	if err != nil {
-		return err
-	}
-	indexes, err := files.IndexesAt(end)
+	indexes, err := files.IndexesAt(files.NextOffset - 1)
 	if err != nil {
 		return err
 	}
@@ -126,117 +169,52 @@ func (o *uploadOptions) uploadFile(ctx context.Context, cmd *cobra.Command, path
 	_ = bar.Clear()
 	o.uploaded++
 	o.uploadedBytes += stored.SegmentSizeInBytes
-	return printLine(cmd.OutOrStdout(), "%s: offsets %d to %d, %s, segment %s", filepath.Base(path),
+	if files.CompactedFrom < files.NextOffset {
+		note(cmd, "%s: no file has offsets %d to %d, so they count as removed by compaction", name, files.CompactedFrom, files.NextOffset-1)
+	}
+	return printLine(cmd.OutOrStdout(), "%s: offsets %d to %d, %s, segment %s", name,
 		stored.StartOffset, stored.EndOffset, humanBytes(stored.SegmentSizeInBytes), stored.GetRemoteLogSegmentId().GetId())
 }
 
-func (o *uploadOptions) isFinished(ctx context.Context, id *pb.RemoteLogSegmentId) (finished bool, err error) {
+// warnOfTopicID says so if the segments may not join the rest of their log.
+func (o *uploadOptions) warnOfTopicID(ctx context.Context, cmd *cobra.Command, dir string, files partitiondir.Recovered) {
+	id, path := files.Metadata.RemoteLogSegmentId, filepath.Join(dir, kafkafile.PartitionMetadata)
+	if files.LacksTopicID {
+		note(cmd, "%s is missing or empty, so the topic id %s is derived from the topic's name; "+
+			"segments uploaded once that file has an id will form a separate log", path, id.TopicId)
+	}
+	// If the sidecar cannot answer, the upload that follows reports it.
+	known, err := o.segments.DescribePartition(ctx, &pb.DescribePartitionRequest{Topic: id.Topic, Partition: id.Partition})
+	if status.Code(err) == codes.InvalidArgument || known.GetSegmentCount() > 0 && known.TopicId != id.TopicId {
+		note(cmd, "the store already has %s under another topic id than %s, so these segments form a separate log, "+
+			"and readers need --topic-id; check %s", partitionName(id.Topic, id.Partition), id.TopicId, path)
+	}
+}
+
+// chooseID reports whether the store has the segment already. An id follows from
+// the content, but compaction can widen a range and leave the content as it was.
+// The wider copy then gets an id of its own.
+func (o *uploadOptions) chooseID(ctx context.Context, files partitiondir.Recovered) (stored bool, _ error) {
+	id, start := files.Metadata.RemoteLogSegmentId, files.Metadata.StartOffset
+	m, err := o.finishedCopy(ctx, id)
+	if m != nil && (m.StartOffset > start || m.EndOffset < files.NextOffset-1) {
+		id.Id = ids.HashID(fmt.Appendf(nil, "range %s %d %d", id.Id, start, files.NextOffset)).String()
+		m, err = o.finishedCopy(ctx, id)
+	}
+	return m != nil, err
+}
+
+// finishedCopy returns nil if there is none.
+func (o *uploadOptions) finishedCopy(ctx context.Context, id *pb.RemoteLogSegmentId) (m *pb.RemoteLogSegmentMetadata, err error) {
 	err = o.retry(ctx, func() error {
 		reply, err := o.segments.GetSegment(ctx, &pb.GetSegmentRequest{SegmentId: id})
-		finished = reply.GetMetadata().GetState() == pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED
+		if reply.GetMetadata().GetState() == pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED {
+			m = reply.Metadata
+		}
 		return err
 	})
 	if status.Code(err) == codes.NotFound {
-		return false, nil
+		return nil, nil
 	}
-	return finished, err
-}
-
-func (o *uploadOptions) send(ctx context.Context, files *partitiondir.Files, indexes []segment.Index, progress func(sent int64)) (*pb.RemoteLogSegmentMetadata, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := o.segments.UploadSegment(ctx)
-	if err != nil {
-		return nil, err
-	}
-	err = sendSegment(stream, files, indexes, progress)
-	// Send says io.EOF when the sidecar has ended the call; the reply says why.
-	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
-	}
-	reply, err := stream.CloseAndRecv()
-	if err == nil && reply.Metadata == nil {
-		err = errors.New("the sidecar's reply has no metadata")
-	}
-	return reply.GetMetadata(), err
-}
-
-func sendSegment(stream pb.SegmentService_UploadSegmentClient, files *partitiondir.Files, indexes []segment.Index, progress func(sent int64)) error {
-	if err := stream.Send(&pb.UploadSegmentRequest{Part: &pb.UploadSegmentRequest_Metadata{Metadata: files.Metadata}}); err != nil {
-		return err
-	}
-	for _, index := range indexes {
-		err := eachFrame(index.Data, index.Data.Size(), func(frame []byte, _ int64) error {
-			return stream.Send(&pb.UploadSegmentRequest{Part: &pb.UploadSegmentRequest_Index{Index: &pb.IndexData{Type: index.Type, Data: frame}}})
-		})
-		if err != nil {
-			return err
-		}
-	}
-	size := files.Metadata.SegmentSizeInBytes
-	return eachFrame(files.Log, size, func(frame []byte, end int64) error {
-		if end == size {
-			if err := files.Unchanged(); err != nil {
-				return err
-			}
-		}
-		progress(end)
-		return stream.Send(&pb.UploadSegmentRequest{Part: &pb.UploadSegmentRequest_Data{Data: frame}})
-	})
-}
-
-// eachFrame gives an empty file one empty frame. It reuses the frame.
-func eachFrame(file io.ReaderAt, size int64, use func(frame []byte, end int64) error) error {
-	buffer := make([]byte, min(size, uploadFrameBytes))
-	for position := int64(0); ; {
-		frame := buffer[:min(size-position, uploadFrameBytes)]
-		if n, err := file.ReadAt(frame, position); n < len(frame) {
-			if errors.Is(err, io.EOF) {
-				return errors.New("a file was shortened while it was uploaded")
-			}
-			return err
-		}
-		position += int64(len(frame))
-		if err := use(frame, position); err != nil || position == size {
-			return err
-		}
-	}
-}
-
-// endOffset walks the batch headers from the last indexed position, or from the
-// start if there is no index, or it leads nowhere.
-func endOffset(files *partitiondir.Files) (int64, error) {
-	size := files.Metadata.SegmentSizeInBytes
-	for _, index := range files.Indexes {
-		// Both kinds of entry end with the position.
-		var position [8]byte
-		width := map[pb.IndexType]int64{pb.IndexType_INDEX_TYPE_OFFSET: 4, pb.IndexType_INDEX_TYPE_OFFSET_64: 8}[index.Type]
-		if _, err := index.Data.ReadAt(position[8-width:], index.Data.Size()-width); width == 0 || err != nil {
-			continue
-		}
-		if end, err := lastOffsetFrom(files.Log, int64(binary.BigEndian.Uint64(position[:])), size); err == nil {
-			return end, nil
-		}
-	}
-	return lastOffsetFrom(files.Log, 0, size)
-}
-
-func lastOffsetFrom(log io.ReaderAt, position, size int64) (int64, error) {
-	var buffer [batch.HeaderSize]byte
-	for {
-		n, err := log.ReadAt(buffer[:], position)
-		if err != nil && !errors.Is(err, io.EOF) {
-			return 0, err
-		}
-		header, err := batch.ParseHeader(buffer[:n])
-		if damage, ok := errors.AsType[*batch.CorruptError](err); ok {
-			return 0, &batch.CorruptError{Position: position, Reason: damage.Reason}
-		}
-		if err != nil || header.Size > size-position {
-			return 0, &batch.CorruptError{Position: position, Reason: "the file ends inside it"}
-		}
-		if position += header.Size; position == size {
-			return header.LastOffset(), nil
-		}
-	}
+	return m, err
 }

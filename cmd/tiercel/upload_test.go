@@ -36,7 +36,7 @@ func TestUploadRetriesAndSendsEveryIndex(t *testing.T) {
 		dir := writePartition(t, map[string]string{
 			kafkafile.Name(0, kafkafile.Log): log, kafkafile.Name(0, kafkafile.OffsetIndex): offsetIndex,
 			kafkafile.Name(3, kafkafile.Snapshot): "right", kafkafile.Name(9, kafkafile.Snapshot): "wrong",
-			kafkafile.Name(9, kafkafile.Log): "", "leader-epoch-checkpoint": "0\n2\n0 0\n1 5\n",
+			kafkafile.Name(3, kafkafile.Log): "", "leader-epoch-checkpoint": "0\n2\n0 0\n1 5\n",
 		})
 		attempts, got := 0, map[pb.IndexType]string{}
 		f := startFake(t, &fakeSidecar{onUpload: func(stream pb.SegmentService_UploadSegmentServer) error {
@@ -63,13 +63,6 @@ func TestUploadRetriesAndSendsEveryIndex(t *testing.T) {
 			pb.IndexType_INDEX_TYPE_OFFSET: offsetIndex, pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT: "right", pb.IndexType_INDEX_TYPE_LEADER_EPOCH: "0\n1\n0 0\n",
 		}, got, name)
 	}
-}
-
-func TestUploadRefusesATornSegment(t *testing.T) {
-	whole := string(valueBatch("a"))
-	dir := writePartition(t, map[string]string{kafkafile.Name(0, kafkafile.Log): whole + whole[:len(whole)-1]})
-	_, err := startFake(t, &fakeSidecar{}).run(t, "", "upload --all "+dir)
-	assert.ErrorContains(t, err, "position 69")
 }
 
 func TestUploadGivesUpOnASidecarThatStaysUnavailable(t *testing.T) {

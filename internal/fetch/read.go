@@ -163,6 +163,10 @@ func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
 	if err != nil {
 		return false, err
 	}
+	if place.Metadata.SegmentSizeInBytes == 0 {
+		t.Offset, t.answered = place.Until, false
+		return true, nil
+	}
 	// Another segment costs up to three requests, too many for the rest of a small fetch.
 	if t.sent >= t.MinBytes && t.room < limit.MaxFrameBytes && place.Metadata.SegmentSizeInBytes > limit.MaxFrameBytes &&
 		place.From == place.Metadata.StartOffset {
@@ -181,6 +185,10 @@ func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
 	position, first, err := skip(cursor, start, func(h batch.Header) bool { return h.LastOffset() >= place.From })
 	if err != nil {
 		return false, err
+	}
+	if first.Size == 0 || first.BaseOffset >= place.Until {
+		t.Offset, t.answered = place.Until, false
+		return true, nil
 	}
 	if t.exempt && first.Size > t.room {
 		t.room = first.Size

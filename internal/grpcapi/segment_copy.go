@@ -61,6 +61,7 @@ func (s segmentService) UploadSegment(stream pb.SegmentService_UploadSegmentServ
 		return err
 	}
 	src := &segment.Source{Name: "the upload", Metadata: first.GetMetadata(), Stream: in}
+	src.NextOffset = func(int64) int64 { return first.NextBaseOffset }
 	if src.Metadata == nil {
 		return errkind.Invalid.Errorf("metadata is missing: it must be the first message")
 	}

@@ -18,11 +18,11 @@ func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.Se
 		return errkind.Invalid.Errorf("start_position %d and length %d: want 0 or more", request.StartPosition, request.GetLength())
 	}
 	return s.readRemote(stream.Context(), request.SegmentId, func(stored *cache.Segment) (int64, error) {
-		start := request.StartPosition
-		if start > stored.Size {
-			return 0, errkind.OutOfRange.Errorf("start_position %d is outside the segment, whose range is 0 to %d", start, stored.Size)
+		start, size := request.StartPosition, stored.FileBytes()
+		if start > size {
+			return 0, errkind.OutOfRange.Errorf("start_position %d is outside the segment, whose range is 0 to %d", start, size)
 		}
-		length := stored.Size - start
+		length := size - start
 		if request.Length != nil {
 			length = min(length, *request.Length)
 		}
@@ -31,7 +31,7 @@ func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.Se
 			s.Metrics.Capped()
 		}
 		end := start + length
-		last := &pb.ReadSegmentResponse{NextPosition: &end, SegmentSizeInBytes: &stored.Size}
+		last := &pb.ReadSegmentResponse{NextPosition: &end, SegmentSizeInBytes: &size}
 		if length == 0 {
 			return 0, stream.Send(last)
 		}

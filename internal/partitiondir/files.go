@@ -1,5 +1,6 @@
-// Package partitiondir opens a segment's files in a partition directory, and works
-// out what a caller left unsaid. It never writes.
+// Package partitiondir reads a Kafka partition directory as a broker would on
+// starting: it finds the segments, opens their files, and works out what a caller
+// left unsaid. It never writes, and a broker may be using the directory.
 package partitiondir
 
 import (
@@ -8,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -28,10 +30,14 @@ type Files struct {
 	Log      *os.File
 	// Indexes lacks those that IndexesAt finds.
 	Indexes []segment.Index
+	// LacksTopicID is true if the directory has no topic id, so that one was derived from the topic's name.
+	LacksTopicID bool
 
 	open       Opener
 	path       string
 	baseOffset *int64
+	// listed is set if the caller has found the segment with List.
+	listed *Segment
 	// searching is true if the caller named no indexes.
 	searching bool
 	opened    []openFile
@@ -73,7 +79,7 @@ func (f *Files) Close() {
 func (f *Files) Source() *segment.Source {
 	return &segment.Source{
 		Name: strconv.Quote(f.path), Metadata: f.Metadata, File: f.Log, Unchanged: f.Unchanged,
-		BaseOffset: f.baseOffset, Indexes: f.Indexes, IndexesAt: f.IndexesAt,
+		BaseOffset: f.baseOffset, Indexes: f.Indexes, IndexesAt: f.IndexesAt, NextOffset: f.nextOffset,
 	}
 }
 
@@ -114,10 +120,11 @@ func (f *Files) openLog() error {
 	if m.SegmentSizeInBytes = cmp.Or(m.SegmentSizeInBytes, log.Size()); m.SegmentSizeInBytes != log.Size() {
 		return errkind.Invalid.Errorf("segment_size_in_bytes is %d, but %q has %d bytes", m.SegmentSizeInBytes, f.path, log.Size())
 	}
-	if log.Size() < 1 || log.Size() > segment.MaxBytes {
-		return errkind.Invalid.Errorf("log_path: %q has %d bytes, want 1 to %d", f.path, log.Size(), segment.MaxBytes)
+	if log.Size() > segment.MaxBytes {
+		return errkind.Invalid.Errorf("log_path: %q has %d bytes, and the limit is %d", f.path, log.Size(), segment.MaxBytes)
 	}
-	if base, ok := BaseOffset(f.path); ok {
+	base, suffix, _ := kafkafile.ParseName(filepath.Base(f.path))
+	if slices.Contains([]string{kafkafile.Log, kafkafile.Log + kafkafile.Deleted, swapLog}, suffix) {
 		f.baseOffset = &base
 		if m.StartOffset == 0 {
 			m.StartOffset = base
@@ -152,18 +159,64 @@ func (f *Files) openIndexes(given []*pb.SegmentIndex) error {
 	if !f.searching {
 		return nil
 	}
-	stem, rest, _ := strings.Cut(filepath.Base(f.path), ".log")
-	for _, kind := range []pb.IndexType{
-		pb.IndexType_INDEX_TYPE_OFFSET, pb.IndexType_INDEX_TYPE_TIMESTAMP, pb.IndexType_INDEX_TYPE_TRANSACTION,
-		pb.IndexType_INDEX_TYPE_OFFSET_64, pb.IndexType_INDEX_TYPE_TIMESTAMP_64,
-	} {
-		if data, err := f.add(f.beside(stem + "." + segment.IndexNames[kind] + rest)); err == nil {
-			f.Indexes = append(f.Indexes, segment.Index{Type: kind, Data: data})
-		} else if !errkind.NotFound.Has(err) {
+	for _, index := range segmentIndexes {
+		data, err := f.add(f.indexPath("." + segment.IndexNames[index.kind]))
+		if errkind.NotFound.Has(err) {
+			continue
+		}
+		if err == nil && index.entryBytes > 0 {
+			data, err = withoutZeroEntries(data, index.entryBytes)
+		}
+		if err != nil {
 			return err
 		}
+		f.Indexes = append(f.Indexes, segment.Index{Type: index.kind, Data: data})
 	}
 	return nil
+}
+
+// segmentIndexes are those that share the log's name. Kafka preallocates the ones
+// that have an entry size here.
+var segmentIndexes = []struct {
+	kind       pb.IndexType
+	entryBytes int64
+}{
+	{pb.IndexType_INDEX_TYPE_OFFSET, 8}, {pb.IndexType_INDEX_TYPE_TIMESTAMP, 12}, {pb.IndexType_INDEX_TYPE_TRANSACTION, 0},
+	{pb.IndexType_INDEX_TYPE_OFFSET_64, 0}, {pb.IndexType_INDEX_TYPE_TIMESTAMP_64, 0},
+}
+
+func (f *Files) indexPath(suffix string) string {
+	stem, rest, _ := strings.Cut(filepath.Base(f.path), kafkafile.Log)
+	// Kafka renames a swapped segment's files one by one, the log first.
+	if f.listed != nil && slices.Contains(f.listed.swappedIndexes, suffix) {
+		rest = kafkafile.Swap
+	}
+	return f.beside(stem + suffix + rest)
+}
+
+// nextOffset returns the base offset of the directory's next segment, or 0.
+func (f *Files) nextOffset(lastOffset int64) int64 {
+	if f.listed != nil {
+		return f.listed.NextBaseOffset
+	}
+	if !f.searching || f.baseOffset == nil {
+		return 0
+	}
+	// Without compaction the next name is known, which saves listing the directory.
+	if lastOffset >= *f.baseOffset {
+		if next, err := f.open(f.beside(kafkafile.Name(lastOffset+1, kafkafile.Log))); err == nil {
+			_ = next.Close()
+			return lastOffset + 1
+		}
+	}
+	// The open files are enough for a copy, so the directory need not be there, or be readable.
+	segments, _ := List(f.open, f.beside("."))
+	for _, s := range segments {
+		if filepath.Base(s.Path) == filepath.Base(f.path) {
+			return s.NextBaseOffset
+		}
+	}
+	return 0
 }
 
 // IndexesAt returns the indexes beside the log that depend on its end offset:

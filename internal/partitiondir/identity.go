@@ -1,12 +1,11 @@
 package partitiondir
 
 import (
+	"cmp"
 	"fmt"
 	"hash/crc32"
 	"io"
-	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
@@ -15,24 +14,6 @@ import (
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
-
-// BaseOffset returns the offset in the name of a .log file.
-func BaseOffset(path string) (int64, bool) {
-	base, suffix, _ := kafkafile.ParseName(filepath.Base(path))
-	return base, strings.TrimSuffix(suffix, kafkafile.Deleted) == kafkafile.Log
-}
-
-// ReadDir returns the paths of a partition directory's .log files, oldest first.
-func ReadDir(dir string) ([]string, error) {
-	entries, err := os.ReadDir(dir)
-	var paths []string
-	for _, entry := range entries {
-		if _, ok := BaseOffset(entry.Name()); ok && strings.HasSuffix(entry.Name(), ".log") {
-			paths = append(paths, filepath.Join(dir, entry.Name()))
-		}
-	}
-	return paths, err
-}
 
 // identify fills in what the caller left out of the segment's id.
 func (f *Files) identify() (err error) {
@@ -79,7 +60,7 @@ func (f *Files) topicID(topic string) (string, error) {
 	if err != nil {
 		return "", errkind.Invalid.Errorf("%q: %w", path, err)
 	}
-	if text == "" {
+	if f.LacksTopicID = text == ""; f.LacksTopicID {
 		return ids.HashID([]byte("topic " + topic)).String(), nil
 	}
 	id, err := ids.ParseID(text)
@@ -95,6 +76,11 @@ func (f *Files) topicID(topic string) (string, error) {
 // their digests.
 func (f *Files) stableID(p ids.Partition) (string, error) {
 	size := f.Metadata.SegmentSizeInBytes
+	if size == 0 {
+		start := f.Metadata.StartOffset
+		end := cmp.Or(f.Metadata.EndOffset, f.nextOffset(start-1)-1)
+		return ids.HashID(fmt.Appendf(nil, "empty segment %s %d %d %d", p.TopicID, p.Number, start, end)).String(), nil
+	}
 	buffer := segment.NewBuffer()
 	defer buffer.Free()
 	const tailBytes = 1<<20 + 4<<10

@@ -93,7 +93,7 @@ func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64
 		return nil, err
 	}
 	t.options.Log.Info("segment copied", "partition", id.Partition.String(), "id", id.ID.String(),
-		"start_offset", m.StartOffset, "end_offset", m.EndOffset, "bytes", m.Size, "took", time.Since(c.Started).Round(time.Millisecond))
+		"start_offset", m.StartOffset, "end_offset", m.EndOffset, "bytes", m.FileBytes(), "took", time.Since(c.Started).Round(time.Millisecond))
 	return m.Metadata(), nil
 }
 
@@ -116,6 +116,14 @@ func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*s
 	}
 	defer budget.Release(memory)
 
+	if m := src.Metadata; m.SegmentSizeInBytes == 0 && len(m.SegmentLeaderEpochs) == 0 {
+		// With no batch to say otherwise, the epoch of the segment before goes on.
+		v, err := t.Catalog.View(ctx, c.ID.Partition, false)
+		if err != nil && !errkind.NotFound.Has(err) {
+			return nil, err
+		}
+		src.LeaderEpoch, _ = v.History.At(m.StartOffset)
+	}
 	finished, err := t.recordIntent(ctx, c.ID, src)
 	if err != nil {
 		return nil, err

@@ -48,6 +48,9 @@ func (s *Store) restoreRun(ctx context.Context, work *workspace, r run, first bo
 	if err != nil {
 		return nil, err
 	}
+	if m.Empty {
+		return nil, nil
+	}
 	stored, err := s.reader(m)
 	if err != nil {
 		return nil, err

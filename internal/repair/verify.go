@@ -201,26 +201,26 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 		}
 	}
 	if !v.Deep || len(problems) > 0 {
-		return m.Size, problems
+		return m.FileBytes(), problems
 	}
 	r, err := v.reader(m)
 	if err != nil {
-		return m.Size, []problem{{dir + segment.DataName, err}}
+		return m.FileBytes(), []problem{{dir + segment.DataName, err}}
 	}
 	err = r.Verify(ctx, func(plain int64) {
 		stored := min(int64(float64(plain)/float64(m.Size)*float64(m.DataBytes)), unread)
 		unread -= stored
 		progress.add(stored)
 	})
-	if inIndexes := func(err error) bool { return err != nil && strings.Contains(err.Error(), dir+segment.IndexesName) }; inIndexes(err) {
+	if errors.Is(err, segment.ErrIndexesDamaged) {
 		problems = append(problems, problem{dir + segment.IndexesName, err})
 		// The data can still be checked, unless the chunk table is what is damaged.
-		if err = r.CopyLog(ctx, io.Discard, 0); inIndexes(err) {
+		if err = r.CopyLog(ctx, io.Discard, 0); errors.Is(err, segment.ErrIndexesDamaged) {
 			err = nil
 		}
 	}
 	if err != nil && !errors.Is(err, context.Canceled) {
 		problems = append(problems, problem{dir + segment.DataName, err})
 	}
-	return m.Size, problems
+	return m.FileBytes(), problems
 }

@@ -58,6 +58,13 @@ type Manifest struct {
 	MaxBatchBytes int64     `json:"max_batch_bytes"`
 	// Compacted is true if some offsets in the range have no record.
 	Compacted bool `json:"compacted,omitempty"`
+	// ExactRange is true if the next segment of the log is known to begin at EndOffset + 1.
+	ExactRange bool `json:"exact_range,omitempty"`
+	// EndsEarly is true if compaction has removed the batches at the end of the range.
+	EndsEarly bool `json:"ends_early,omitempty"`
+	// Empty is true if the log file had no bytes. Size and the stored log are then
+	// those of a batch with no records, since older releases refuse a size of 0.
+	Empty bool `json:"empty,omitempty"`
 	// Digest tells this content from another, however each is coded.
 	Digest []byte `json:"digest"`
 
@@ -155,9 +162,17 @@ func (m *Manifest) Metadata() *pb.RemoteLogSegmentMetadata {
 	return &pb.RemoteLogSegmentMetadata{
 		RemoteLogSegmentId: m.SegmentID().Proto(), StartOffset: m.StartOffset, EndOffset: m.EndOffset,
 		MaxTimestampMs: m.MaxTimestampMs, BrokerId: m.BrokerID, EventTimestampMs: m.EventTimestampMs,
-		SegmentLeaderEpochs: epochs, SegmentSizeInBytes: m.Size, CustomMetadata: m.CustomMetadata, TxnIdxEmpty: m.TxnIdxEmpty,
+		SegmentLeaderEpochs: epochs, SegmentSizeInBytes: m.FileBytes(), CustomMetadata: m.CustomMetadata, TxnIdxEmpty: m.TxnIdxEmpty,
 		State: pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED,
 	}
+}
+
+// FileBytes is the size of the log file that was handed in.
+func (m *Manifest) FileBytes() int64 {
+	if m.Empty {
+		return 0
+	}
+	return m.Size
 }
 
 // Chunks is the number of chunks in the log.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 
@@ -63,9 +64,19 @@ func (r *Reader) indexPieces(index StoredIndex) []Piece {
 // bytes there.
 func (r *Reader) Decode(p Piece, buffer *Buffer) error {
 	if err := r.codec.decode(p.object, p.Block, buffer, p.PlainBytes); err != nil {
-		return errkind.DataLoss.Errorf("%s%s is damaged: the chunk at position %d: %w", r.SegmentID().Dir(), p.object, p.Position, err)
+		return r.damaged(p.object, fmt.Errorf("the chunk at position %d: %w", p.Position, err))
 	}
 	return nil
+}
+
+// ErrIndexesDamaged matches damage in a segment's indexes object. Its log may still be sound.
+var ErrIndexesDamaged = errors.New(IndexesName + " is damaged")
+
+func (r *Reader) damaged(object string, cause error) error {
+	if object == IndexesName {
+		return errkind.DataLoss.Errorf("%s%w: %w", r.SegmentID().Dir(), ErrIndexesDamaged, cause)
+	}
+	return errkind.DataLoss.Errorf("%s%s is damaged: %w", r.SegmentID().Dir(), object, cause)
 }
 
 // Download reads neighbouring pieces with one request. Close it after use.
@@ -99,7 +110,7 @@ func (d *Download) Next(ctx context.Context, buffer *Buffer) error {
 		}
 	}
 	if errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrRange) {
-		err = errkind.DataLoss.Errorf("%s%s is damaged at or after position %d: %w", d.reader.SegmentID().Dir(), p.object, p.Position, err)
+		err = d.reader.damaged(p.object, fmt.Errorf("at or after position %d: %w", p.Position, err))
 	}
 	d.pieces = d.pieces[1:]
 	return err
@@ -156,7 +167,7 @@ func (r *Reader) ReadPages(ctx context.Context, first, count int64) ([]Page, err
 	var pages []Page
 	err := r.Copy(ctx, writerFunc(func(b []byte) error {
 		if err := Page(b).check(r.Manifest); err != nil {
-			return errkind.DataLoss.Errorf("%s%s is damaged: page %d: %w", r.SegmentID().Dir(), IndexesName, first+int64(len(pages)), err)
+			return r.damaged(IndexesName, fmt.Errorf("page %d: %w", first+int64(len(pages)), err))
 		}
 		pages = append(pages, bytes.Clone(b))
 		return nil

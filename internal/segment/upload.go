@@ -75,6 +75,11 @@ func (up Uploader) Upload(ctx context.Context, src *Source, attempt Attempt) (*M
 	if err != nil {
 		return nil, err
 	}
+	if src.Metadata.SegmentSizeInBytes == 0 {
+		if src, err = src.standIn(); err != nil {
+			return nil, err
+		}
+	}
 	u := &upload{Uploader: up, Attempt: attempt, id: id, src: src}
 	m, err := u.run(ctx)
 	switch {
@@ -319,7 +324,7 @@ func (u *upload) adopt(ctx context.Context) (*Manifest, error) {
 		return nil, err
 	}
 	other := errkind.Exists.Errorf("segment %s is already stored, with other content than %s", u.id, u.src.Name)
-	if m.Size != u.src.Metadata.SegmentSizeInBytes || (m.Owner == OwnerHosted) != u.src.Hosted {
+	if m.Size != u.src.Metadata.SegmentSizeInBytes || m.Empty != u.src.empty || (m.Owner == OwnerHosted) != u.src.Hosted {
 		return nil, other
 	}
 	stored, err := Open(u.Bucket, m, u.Keyring, u.Quota)

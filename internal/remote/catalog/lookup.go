@@ -66,7 +66,9 @@ func (c *Catalog) List(ctx context.Context, query metadata.Query) (metadata.Page
 		err = metadata.ErrDamaged
 	}
 	// A delete of a segment that was never seen has nothing to show.
-	page.Segments = slices.DeleteFunc(page.Segments, func(s metadata.Segment) bool { return s.Metadata.SegmentSizeInBytes == 0 })
+	page.Segments = slices.DeleteFunc(page.Segments, func(s metadata.Segment) bool {
+		return s.Metadata.State == metadata.DeleteStarted && s.Metadata.SegmentSizeInBytes == 0 && !s.ExactRange
+	})
 	return page, err
 }
 

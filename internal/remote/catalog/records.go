@@ -31,7 +31,10 @@ func IDOf(record metadata.Segment) ids.SegmentID {
 
 // RecordOf returns the record of a published segment.
 func RecordOf(m *segment.Manifest) metadata.Segment {
-	record := metadata.Segment{Metadata: m.Metadata(), Hosted: m.Owner == segment.OwnerHosted, Compacted: m.Compacted, MaxBatchBytes: m.MaxBatchBytes}
+	record := metadata.Segment{
+		Metadata: m.Metadata(), Hosted: m.Owner == segment.OwnerHosted, MaxBatchBytes: m.MaxBatchBytes,
+		Compacted: m.Compacted, ExactRange: m.ExactRange, EndsEarly: m.EndsEarly,
+	}
 	if m.EpochBefore != nil {
 		record.EpochBefore, record.EpochBeforeEnd = m.EpochBefore.Epoch, m.EpochBefore.Offset
 	}

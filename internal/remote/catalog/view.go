@@ -45,6 +45,9 @@ func (c *Catalog) Seek(v View, offset int64) (place Place, ok bool, err error) {
 			continue
 		}
 		found, err := c.meta.Find(KeyOf(v.Partition, v.Hosted), epoch.Epoch, from)
+		if err == nil && !v.Hosted {
+			found, err = c.chooseCopy(KeyOf(v.Partition, false), epoch.Epoch, max(from, found.FirstOffset), found)
+		}
 		if err == nil && found.FirstOffset < end {
 			return Place{found.Segment, IDOf(found.Segment), max(from, found.FirstOffset), min(found.LastOffset+1, end)}, true, nil
 		} else if err != nil && !errors.Is(err, metadata.ErrNotFound) {

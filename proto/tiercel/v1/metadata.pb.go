@@ -244,7 +244,8 @@ type RemoteLogSegmentMetadata struct {
 	EventTimestampMs int64 `protobuf:"varint,6,opt,name=event_timestamp_ms,json=eventTimestampMs,proto3" json:"event_timestamp_ms,omitempty"`
 	// Each leader epoch in the segment, and its first offset there.
 	SegmentLeaderEpochs map[int32]int64 `protobuf:"bytes,7,rep,name=segment_leader_epochs,json=segmentLeaderEpochs,proto3" json:"segment_leader_epochs,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	// The size of the .log file: 1 byte to 1 TiB.
+	// The size of the .log file, up to 1 TiB. Compaction can leave a file of 0
+	// bytes, which still covers its offsets, so the caller must give those.
 	SegmentSizeInBytes int64 `protobuf:"varint,8,opt,name=segment_size_in_bytes,json=segmentSizeInBytes,proto3" json:"segment_size_in_bytes,omitempty"`
 	// The caller's own bytes, at most 64 KiB. They are stored unencrypted.
 	CustomMetadata []byte `protobuf:"bytes,9,opt,name=custom_metadata,json=customMetadata,proto3" json:"custom_metadata,omitempty"`

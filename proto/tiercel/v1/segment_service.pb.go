@@ -123,8 +123,8 @@ type CopySegmentRequest struct {
 	// The .log file: a regular file under segment.roots.
 	LogPath string `protobuf:"bytes,1,opt,name=log_path,json=logPath,proto3" json:"log_path,omitempty"`
 	// Checked against the file. What is left out is worked out from the file and
-	// its directory (<topic>-<partition>, partition.metadata), with an id that
-	// is the same each time.
+	// its directory (<topic>-<partition>, partition.metadata, the name of the
+	// next .log file), with an id that is the same each time.
 	Metadata *RemoteLogSegmentMetadata `protobuf:"bytes,2,opt,name=metadata,proto3" json:"metadata,omitempty"`
 	// With none, the files beside the log are used, as far as they exist.
 	Indexes       []*SegmentIndex `protobuf:"bytes,3,rep,name=indexes,proto3" json:"indexes,omitempty"`
@@ -312,9 +312,13 @@ type UploadSegmentRequest struct {
 	//	*UploadSegmentRequest_Metadata
 	//	*UploadSegmentRequest_Index
 	//	*UploadSegmentRequest_Data
-	Part          isUploadSegmentRequest_Part `protobuf_oneof:"part"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Part isUploadSegmentRequest_Part `protobuf_oneof:"part"`
+	// With metadata that has no end_offset: the base offset of the next segment
+	// in the caller's log. The segment then covers every offset below it, also
+	// those whose records compaction has removed.
+	NextBaseOffset int64 `protobuf:"varint,4,opt,name=next_base_offset,json=nextBaseOffset,proto3" json:"next_base_offset,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *UploadSegmentRequest) Reset() {
@@ -379,6 +383,13 @@ func (x *UploadSegmentRequest) GetData() []byte {
 		}
 	}
 	return nil
+}
+
+func (x *UploadSegmentRequest) GetNextBaseOffset() int64 {
+	if x != nil {
+		return x.NextBaseOffset
+	}
+	return 0
 }
 
 type isUploadSegmentRequest_Part interface {
@@ -1420,11 +1431,12 @@ const file_tiercel_v1_segment_service_proto_rawDesc = "" +
 	"\bmetadata\x18\x03 \x01(\v2$.tiercel.v1.RemoteLogSegmentMetadataR\bmetadata\"J\n" +
 	"\tIndexData\x12)\n" +
 	"\x04type\x18\x01 \x01(\x0e2\x15.tiercel.v1.IndexTypeR\x04type\x12\x12\n" +
-	"\x04data\x18\x02 \x01(\fR\x04data\"\xa7\x01\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\xd1\x01\n" +
 	"\x14UploadSegmentRequest\x12B\n" +
 	"\bmetadata\x18\x01 \x01(\v2$.tiercel.v1.RemoteLogSegmentMetadataH\x00R\bmetadata\x12-\n" +
 	"\x05index\x18\x02 \x01(\v2\x15.tiercel.v1.IndexDataH\x00R\x05index\x12\x14\n" +
-	"\x04data\x18\x03 \x01(\fH\x00R\x04dataB\x06\n" +
+	"\x04data\x18\x03 \x01(\fH\x00R\x04data\x12(\n" +
+	"\x10next_base_offset\x18\x04 \x01(\x03R\x0enextBaseOffsetB\x06\n" +
 	"\x04part\"Y\n" +
 	"\x15UploadSegmentResponse\x12@\n" +
 	"\bmetadata\x18\x01 \x01(\v2$.tiercel.v1.RemoteLogSegmentMetadataR\bmetadata\"\xa2\x01\n" +
