@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/tiercel/tiercel/localog/batch"
+	"github.com/tiercel/tiercel/localog/internal/files"
 )
 
 // AppendOptions are the choices of one append.
@@ -55,12 +56,11 @@ func (l *Log) AppendAsFollower(batches []byte, opts AppendOptions) (Appended, er
 	return l.append(w, opts)
 }
 
-// write is an append on its way.
+// write is an append in progress.
 type write struct {
 	data         []byte
 	headers      []batch.Header
 	leader       bool
-	copied       bool // data is not the caller's
 	maxTimestamp int64
 }
 
@@ -84,6 +84,7 @@ func parseWrite(data []byte, leader bool) (*write, error) {
 	if len(data) == 0 {
 		return nil, invalidBatch(0, "there are no batches")
 	}
+	w.headers = make([]batch.Header, 0, countBatches(data))
 	for position, next := int64(0), int64(0); position < w.size(); {
 		h, err := batch.Verify(data[position:])
 		if err != nil {
@@ -96,6 +97,17 @@ func parseWrite(data []byte, leader bool) (*write, error) {
 		position, next = position+h.Size, h.LastOffset()+1
 	}
 	return w, nil
+}
+
+// countBatches counts up to the first damaged header.
+func countBatches(data []byte) (n int) {
+	for ; ; n++ {
+		h, err := batch.ParseHeader(data)
+		if err != nil || h.Size > int64(len(data)) {
+			return n
+		}
+		data = data[h.Size:]
+	}
 }
 
 // checkProduced applies the rules for batches that come from a producer.
@@ -130,15 +142,34 @@ func (w *write) checkProduced(config Config, opts AppendOptions) error {
 	return nil
 }
 
-// correctTimestamp serves producers that leave the field unset. The time index depends on it.
+// correctTimestamp sets the maximum timestamp for a producer that left it unset or
+// wrong, because the time index depends on it. Only the parsed header changes.
 func (w *write) correctTimestamp(h *batch.Header, position, maxTimestamp int64) {
-	if !w.copied {
-		w.data, w.copied = slices.Clone(w.data), true
-	}
 	b := w.data[position : position+h.Size]
-	binary.BigEndian.PutUint64(b[35:], uint64(maxTimestamp))
-	h.MaxTimestamp, h.CRC = maxTimestamp, crc32.Checksum(b[21:], castagnoli)
-	binary.BigEndian.PutUint32(b[17:], h.CRC)
+	h.MaxTimestamp = maxTimestamp
+	stamp := appendStamp(nil, b, h)
+	h.CRC = crc32.Update(crc32.Checksum(stamp[crcCoversFrom:], castagnoli), castagnoli, b[stampBytes:])
+}
+
+// The positions of fields in a batch of magic 2.
+const (
+	leaderEpochPosition  = 12
+	crcPosition          = 17
+	crcCoversFrom        = 21
+	maxTimestampPosition = 35
+	// stampBytes is the start of a batch, up to the last field that a leader may change.
+	stampBytes = maxTimestampPosition + 8
+)
+
+// appendStamp appends the start of the batch b, with the fields that a leader sets taken from h.
+func appendStamp(dst, b []byte, h *batch.Header) []byte {
+	dst = append(dst, b[:stampBytes]...)
+	stamp := dst[len(dst)-stampBytes:]
+	binary.BigEndian.PutUint64(stamp, uint64(h.BaseOffset))
+	binary.BigEndian.PutUint32(stamp[leaderEpochPosition:], uint32(h.LeaderEpoch))
+	binary.BigEndian.PutUint32(stamp[crcPosition:], h.CRC)
+	binary.BigEndian.PutUint64(stamp[maxTimestampPosition:], uint64(h.MaxTimestamp))
+	return dst
 }
 
 // place gives the batches their offsets, or checks the ones they have.
@@ -165,25 +196,30 @@ func (w *write) place(end int64, epoch int32, opts AppendOptions) error {
 	return nil
 }
 
-// buffers returns the bytes to write. The leader's offsets and epochs go in
-// buffers of their own, so that the batches are neither copied nor changed.
-func (w *write) buffers() [][]byte {
+// writeTo writes the batches at a position. The fields that a leader sets go in
+// buffers of their own, so that the caller's bytes are neither copied nor changed.
+func (w *write) writeTo(file *files.File, position int64) error {
 	if !w.leader {
-		return [][]byte{w.data}
+		return file.WriteAt(position, w.data)
 	}
-	const stampBytes = 16 // base offset, length and leader epoch
-	stamps := make([]byte, stampBytes*len(w.headers))
-	buffers := make([][]byte, 0, 2*len(w.headers))
+	const batchesPerWrite = 512 // Each takes two buffers, and one system call takes 1,024.
+	most := min(len(w.headers), batchesPerWrite)
+	stamps, buffers := make([]byte, 0, most*stampBytes), make([][]byte, 0, 2*most)
 	rest := w.data
-	for i := range w.headers {
-		h, stamp := &w.headers[i], stamps[i*stampBytes:][:stampBytes]
-		binary.BigEndian.PutUint64(stamp, uint64(h.BaseOffset))
-		copy(stamp[8:], rest[8:12])
-		binary.BigEndian.PutUint32(stamp[12:], uint32(h.LeaderEpoch))
-		buffers = append(buffers, stamp, rest[stampBytes:h.Size])
-		rest = rest[h.Size:]
+	for headers := range slices.Chunk(w.headers, batchesPerWrite) {
+		start := position + w.size() - int64(len(rest))
+		stamps, buffers = stamps[:0], buffers[:0]
+		for i := range headers {
+			h := &headers[i]
+			stamps = appendStamp(stamps, rest, h)
+			buffers = append(buffers, stamps[len(stamps)-stampBytes:], rest[stampBytes:h.Size])
+			rest = rest[h.Size:]
+		}
+		if err := file.WriteAt(start, buffers...); err != nil {
+			return err
+		}
 	}
-	return buffers
+	return nil
 }
 
 func (l *Log) append(w *write, opts AppendOptions) (Appended, error) {
@@ -203,8 +239,8 @@ func (l *Log) append(w *write, opts AppendOptions) (Appended, error) {
 	}
 }
 
-// tryAppend writes w, or says that it has not. Either way the caller must then
-// let go of appendMu and call wait, if that is not nil.
+// tryAppend writes w, or reports that something else must happen first. The
+// caller holds appendMu. It must release that, and then call wait unless it is nil.
 func (l *Log) tryAppend(w *write, opts AppendOptions) (written bool, wait func() error, err error) {
 	l.mu.Lock()
 	s, config, epochs, err := l.active(), l.config, l.epochs, l.err
@@ -228,7 +264,7 @@ func (l *Log) tryAppend(w *write, opts AppendOptions) (written bool, wait func()
 
 	synced := !opts.Buffered || config.FlushMs == 0 || w.offsets().LastOffset+1-syncedOffset >= config.FlushMessages
 	if synced && l.isUnnamed(s) {
-		// Naming a segment can fail for want of room, which must be known before the write.
+		// Giving the segment its final name can fail on a full disk, which must be known before the write.
 		return false, l.Sync, nil
 	}
 	if err := l.fitActive(s, s.Size+w.size()); err != nil {
@@ -237,7 +273,7 @@ func (l *Log) tryAppend(w *write, opts AppendOptions) (written bool, wait func()
 	if err := l.noteEpochs(epochs, w.headers); err != nil {
 		return false, nil, err
 	}
-	if err := s.file.WriteAt(s.Size, w.buffers()...); err != nil {
+	if err := w.writeTo(s.file, s.Size); err != nil {
 		return false, nil, l.undoWrite(s, err)
 	}
 	change, err := l.publish(s, w, synced)

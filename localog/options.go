@@ -23,7 +23,7 @@ type Options struct {
 	// three locks for each directory given. Zero means a quarter of the
 	// process's limit, and at most 4,096.
 	MaxOpenFiles int
-	// Logger hears of rolls, repairs and failures. Nil means [slog.Default].
+	// Logger receives messages about rolls, repairs and failures. Nil means [slog.Default].
 	Logger *slog.Logger
 	// OnSealed is called, in a goroutine of its own, when one or more of a log's
 	// sealed segments have become synced. Segments found at open may not be announced.
@@ -37,9 +37,9 @@ type Options struct {
 // limits are the sizes at which a log changes its behaviour.
 type limits struct {
 	narrowBytes     int64 // the largest segment with Kafka's indexes
-	writebackBytes  int64 // written before the disk is told to start on them
-	checkpointBytes int64 // written before the recovery point moves
-	recoveryBytes   int64 // written before appends wait for it to move
+	writebackBytes  int64 // bytes written before the kernel is told to start flushing them
+	checkpointBytes int64 // bytes written before the recovery point moves
+	recoveryBytes   int64 // bytes written before appends wait for the recovery point to move
 }
 
 var defaultLimits = limits{

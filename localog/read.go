@@ -2,11 +2,9 @@ package localog
 
 import (
 	"errors"
-	"io"
 	"io/fs"
 	"sort"
 
-	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/localog/internal/files"
 )
 
@@ -152,46 +150,4 @@ func (l *Log) segmentReaching(timestamp, from int64) *segment {
 		}
 	}
 	return nil
-}
-
-// findRecord returns the first record at or after both a time and an offset, or one with offset -1.
-func (c *cursor) findRecord(timestamp, firstTimestamp, from int64) (batch.Record, error) {
-	err := c.seekTime(timestamp, firstTimestamp)
-	if err == nil && c.header.LastOffset() < from {
-		err = c.seekOffset(from)
-	}
-	for ; err == nil && !c.atEnd(); err = c.step() {
-		if c.header.MaxTimestamp < timestamp {
-			continue
-		}
-		if err := c.checkOffset(); err != nil {
-			return batch.Record{}, err
-		}
-		b, err := c.readBatch()
-		if err != nil {
-			return batch.Record{}, err
-		}
-		for record, err := range batch.Records(b) {
-			if err != nil || record.Offset >= from && record.Timestamp >= timestamp {
-				return record, inFile(err, c.file.Path(), c.position)
-			}
-		}
-	}
-	return batch.Record{Offset: -1}, err
-}
-
-func (c *cursor) readBatch() ([]byte, error) {
-	// A damaged length must not decide an allocation.
-	if c.header.Size > scanBufferBytes {
-		if err := verifyBatchAt(c.file, c.position, c.header.Size); err != nil {
-			return nil, err
-		}
-	}
-	b := make([]byte, c.header.Size)
-	if _, err := c.file.ReadAt(b, c.position); errors.Is(err, io.EOF) {
-		return nil, c.corruptf("the file ends inside the batch")
-	} else if err != nil {
-		return nil, err
-	}
-	return b, nil
 }

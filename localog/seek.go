@@ -13,7 +13,7 @@ import (
 // windowBytes is a little more than the default index interval, so that one read usually ends a seek.
 const windowBytes = 4096 + 512
 
-// cursor moves over the batch headers of a snapshot of a segment. It believes
+// cursor moves over the batch headers of a snapshot of a segment. It trusts
 // an index entry only if the log agrees with it.
 type cursor struct {
 	contents
@@ -22,17 +22,17 @@ type cursor struct {
 
 	position int64        // of the current batch; Size at the end
 	header   batch.Header // of the current batch
-	next     int64        // the offset after the batch before, where that was seen
+	next     int64        // the offset that follows the previous batch, if the cursor passed over it
 	indexed  int64        // the position of the last batch whose offset the index confirmed
 
 	doubt     bool // an index and the log disagreed
-	sawDamage bool // and the log was at fault
+	sawDamage bool // the log itself is damaged
 
 	window      []byte
 	windowStart int64
 }
 
-// cursor needs the log's mu, or that the segment is not changing.
+// cursor takes a snapshot of the segment. The caller holds the log's mu, unless the segment cannot change.
 func (s *segment) cursor() *cursor {
 	return &cursor{contents: s.contents, base: s.base, file: s.file}
 }
@@ -102,7 +102,7 @@ func (c *cursor) try(e index.Entry) (ok bool, err error) {
 	if err := c.moveTo(e.Value); err != nil && !errors.Is(err, ErrCorrupt) {
 		return false, err
 	} else if err != nil {
-		return false, nil //nolint:nilerr // if the fault is the log's, walking up to it will say so
+		return false, nil //nolint:nilerr // If the log is damaged, stepping up to this position reports it.
 	}
 	if c.header.LastOffset() != e.Key {
 		return false, nil
@@ -177,7 +177,7 @@ func (c *cursor) seekEnd(position, offset int64) error {
 		return nil
 	}
 	fits := func() bool { return c.position+c.header.Size <= position && c.header.LastOffset() < offset }
-	// Only stepping over a batch tells next, so the jump has to land on one that fits.
+	// The next offset is learned by stepping over a batch, so the jump has to land on one that fits.
 	err := c.jump(c.byOffset(offset - 1))
 	for err == nil && c.position > 0 && !fits() {
 		err = c.jump(index.Query{Target: min(position, c.position) - 1, ByValue: true, High: c.Offsets.Last.Value})

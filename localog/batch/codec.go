@@ -34,10 +34,12 @@ func (c Codec) String() string {
 	return [...]string{"none", "gzip", "snappy", "lz4", "zstd"}[c]
 }
 
-// MaxDecompressedBytes is the most that [Records] decompresses for one batch.
+// MaxDecompressedBytes is the most that one batch may unpack to.
 const MaxDecompressedBytes = 256 << 20
 
-// ErrTooLarge means that a batch's records pass [MaxDecompressedBytes].
+// ErrTooLarge means that a batch's records pass [MaxDecompressedBytes]. From
+// [CheckRecords] and [Search] it can also mean that the compressed data asks the
+// decoder to keep more than 128 MiB of earlier output.
 var ErrTooLarge = fmt.Errorf("the batch decompresses to more than %d bytes", MaxDecompressedBytes)
 
 var zstdDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
@@ -93,13 +95,6 @@ func unzstd(b []byte) ([]byte, error) {
 	return out, err
 }
 
-// Java producers frame snappy as the xerial library does: this magic, two
-// version numbers, then blocks with their lengths. Others send one bare block.
-const (
-	xerialMagic      = "\x82SNAPPY\x00"
-	xerialHeaderSize = 16
-)
-
 func unsnappy(b []byte) (out []byte, err error) {
 	if !bytes.HasPrefix(b, []byte(xerialMagic)) {
 		return appendSnappyBlock(nil, b)
@@ -115,16 +110,12 @@ func unsnappy(b []byte) (out []byte, err error) {
 }
 
 func appendSnappyBlock(out, block []byte) ([]byte, error) {
-	n, err := snappy.DecodedLen(block)
+	n, err := snappyBlockSize(block)
 	if err != nil {
 		return nil, err
 	}
 	if n > MaxDecompressedBytes-len(out) {
 		return nil, ErrTooLarge
-	}
-	// No snappy element expands more than 3 bytes to 64, so a false length costs no memory.
-	if n/22 > len(block) {
-		return nil, snappy.ErrCorrupt
 	}
 	start := len(out)
 	out = slices.Grow(out, n)[:start+n]

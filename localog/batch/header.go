@@ -3,6 +3,10 @@
 // It reads magic 0, 1 and 2, and writes magic 2. It keeps no state on disk.
 // Its functions may run concurrently; one [Scanner] may not. Nothing keeps a
 // slice that it was given, except that a decoded [Record] may point into its batch.
+//
+// [CheckRecords] and [Search] never hold a batch's unpacked records. Their
+// decoders share 64 MiB in the whole process. Beside those, one decoder at a time
+// may serve a batch that was compressed with a window of 8 to 128 MiB.
 package batch
 
 import (

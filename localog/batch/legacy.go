@@ -16,28 +16,47 @@ func decodeLegacy(h Header, body []byte, yield func(Record, error) bool) error {
 		yield(wrapper, nil)
 		return nil
 	}
-	if rest, ok := bytes.CutPrefix(wrapper.Value, []byte(lz4FrameStart+"\x1a")); ok && h.Magic == 0 && h.Codec() == LZ4 {
-		wrapper.Value = append([]byte(lz4FrameStart+"\x82"), rest...)
-	}
-	inner, err := h.Codec().decompress(wrapper.Value)
+	inner, err := h.Codec().decompress(packedMessages(h, wrapper))
 	if err != nil {
 		return err
 	}
-	// Magic 1 numbers its inner messages relatively, so the last one is needed first.
 	var last int64
 	if err := eachMessage(inner, func(r Record) bool { last = r.Offset; return true }); err != nil {
 		return err
 	}
 	return eachMessage(inner, func(r Record) bool {
-		if h.Magic == 1 && h.BaseOffset >= last {
-			r.Offset += h.BaseOffset - last
-		}
-		if h.IsLogAppendTime() {
-			r.Timestamp = h.MaxTimestamp
-		}
+		r.Offset, r.Timestamp = h.placeInner(r.Offset, r.Timestamp, last)
 		return yield(r, nil)
 	})
 }
+
+// packedMessages returns a wrapper's value in a form that its codec accepts.
+func packedMessages(h Header, wrapper Record) []byte {
+	rest, wrongChecksum := bytes.CutPrefix(wrapper.Value, []byte(lz4FrameStart+"\x1a"))
+	if wrongChecksum && h.Magic == 0 && h.Codec() == LZ4 {
+		return append([]byte(lz4FrameStart+"\x82"), rest...)
+	}
+	return wrapper.Value
+}
+
+// placeInner returns the real offset and timestamp of a message inside the
+// wrapper h. Magic 1 stores relative offsets, and gives the wrapper the real
+// offset of its last message, so the last message's stored offset is needed.
+func (h Header) placeInner(offset, timestamp, lastStoredOffset int64) (int64, int64) {
+	if h.Magic == 1 && h.BaseOffset >= lastStoredOffset {
+		offset += h.BaseOffset - lastStoredOffset
+	}
+	if h.IsLogAppendTime() {
+		timestamp = h.MaxTimestamp
+	}
+	return offset, timestamp
+}
+
+func errNotPlainMessages() error {
+	return corruptf("a compressed message holds something other than plain messages")
+}
+
+func errUnfilledMessage() error { return corruptf("the key and value do not fill the message") }
 
 func eachMessage(b []byte, visit func(Record) bool) error {
 	for len(b) > 0 {
@@ -46,7 +65,7 @@ func eachMessage(b []byte, visit func(Record) bool) error {
 			return err
 		}
 		if h.Magic == 2 || h.Codec() != None {
-			return corruptf("a compressed message holds something other than plain messages")
+			return errNotPlainMessages()
 		}
 		r, err := parseMessage(h, b[headerSizes[h.Magic]:h.Size])
 		if err != nil || !visit(r) {
@@ -63,7 +82,7 @@ func parseMessage(h Header, body []byte) (Record, error) {
 	r.Key = c.nullable(c.int32())
 	r.Value = c.nullable(c.int32())
 	if c.short || len(c.rest) > 0 {
-		return Record{}, corruptf("the key and value do not fill the message")
+		return Record{}, errUnfilledMessage()
 	}
 	return r, nil
 }

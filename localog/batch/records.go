@@ -22,7 +22,8 @@ type RecordHeader struct {
 
 // Records verifies the first batch in b and yields its records. An error is
 // yielded last, and matches [ErrCorrupt] or [ErrTooLarge]. The records of an
-// uncompressed batch point into b.
+// uncompressed batch point into b. A compressed batch is unpacked whole, so a
+// server that needs no keys or values should use [CheckRecords] or [Search].
 func Records(b []byte) iter.Seq2[Record, error] {
 	return func(yield func(Record, error) bool) {
 		h, err := Verify(b)
@@ -39,32 +40,6 @@ func Records(b []byte) iter.Seq2[Record, error] {
 	}
 }
 
-// CheckRecords checks the records of b, a whole magic-2 batch with header h, as
-// a broker does for a producer: they are well formed, and there is one at each
-// offset. It returns their greatest timestamp, and does not check the CRC.
-func CheckRecords(h Header, b []byte) (maxTimestamp int64, err error) {
-	if h.Magic != 2 || h.Size < HeaderSize || h.Size > int64(len(b)) {
-		return 0, corruptf("not a whole batch of magic 2")
-	}
-	if int64(h.Count) != int64(h.LastOffsetDelta)+1 {
-		return 0, corruptf("%d records cover %d offsets", h.Count, int64(h.LastOffsetDelta)+1)
-	}
-	body, err := h.Codec().decompress(b[HeaderSize:h.Size])
-	if err != nil {
-		return 0, err
-	}
-	c := cursor{rest: body}
-	maxTimestamp = -1
-	var r Record
-	for i := range int64(h.Count) {
-		if !r.parse(&h, c.take(c.varint()), false) || r.Offset != h.BaseOffset+i {
-			return 0, malformed(h, i)
-		}
-		maxTimestamp = max(maxTimestamp, r.Timestamp)
-	}
-	return maxTimestamp, c.expectEnd()
-}
-
 func decodeCurrent(h Header, body []byte, yield func(Record, error) bool) (err error) {
 	// Compaction can leave a batch that names a codec and has no bytes at all.
 	if len(body) > 0 {
@@ -75,7 +50,7 @@ func decodeCurrent(h Header, body []byte, yield func(Record, error) bool) (err e
 	c := cursor{rest: body}
 	for i := range int64(h.Count) {
 		var r Record
-		if !r.parse(&h, c.take(c.varint()), true) {
+		if !r.parse(&h, c.take(c.varint())) {
 			return malformed(h, i)
 		}
 		if !yield(r, nil) {
@@ -89,7 +64,7 @@ func malformed(h Header, i int64) error {
 	return corruptf("record %d of %d is malformed", i+1, h.Count)
 }
 
-func (r *Record) parse(h *Header, b []byte, keepHeaders bool) (ok bool) {
+func (r *Record) parse(h *Header, b []byte) (ok bool) {
 	c := cursor{rest: b}
 	c.take(1) // attributes
 	r.Timestamp = h.BaseTimestamp + c.varint()
@@ -103,9 +78,7 @@ func (r *Record) parse(h *Header, b []byte, keepHeaders bool) (ok bool) {
 	count := c.varint()
 	for i := int64(0); i < count && !c.short; i++ {
 		key := c.take(c.varint())
-		if value := c.nullable(c.varint()); keepHeaders {
-			r.Headers = append(r.Headers, RecordHeader{string(key), value})
-		}
+		r.Headers = append(r.Headers, RecordHeader{string(key), c.nullable(c.varint())})
 	}
 	return !c.short && len(c.rest) == 0 && count >= 0 && delta >= 0 && delta <= int64(h.LastOffsetDelta)
 }
