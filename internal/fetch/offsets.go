@@ -11,8 +11,8 @@ import (
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
-// maxDecodedBatchBytes is the largest batch that a search by timestamp opens. In
-// a larger one it settles for the first offset, which skips nothing.
+// maxDecodedBatchBytes is the largest batch that a search by timestamp opens. For
+// a larger one it answers with the batch's first offset, so that no record is skipped.
 const maxDecodedBatchBytes = 64 << 20
 
 // Offsets are a log's offsets across both tiers.
@@ -88,28 +88,33 @@ func (r *Reader) searchPlace(ctx context.Context, place catalog.Place, timestamp
 		if err != nil || h.Size == 0 || h.BaseOffset >= place.Until {
 			return -1, err
 		}
-		if found, err := searchBatch(cursor, position, h, place.From, timestampMs); err != nil || found >= 0 {
+		if found, err := r.searchBatch(ctx, cursor, position, h, place.From, timestampMs); err != nil || found >= 0 {
 			return found, err
 		}
 		position += h.Size
 	}
 }
 
-func searchBatch(cursor *cache.Cursor, position int64, h batch.Header, from, timestampMs int64) (int64, error) {
+// searchBatch returns the first record at or after both an offset and a time, or -1.
+func (r *Reader) searchBatch(
+	ctx context.Context, cursor *cache.Cursor, position int64, h batch.Header, from, timestampMs int64,
+) (int64, error) {
+	first := max(h.BaseOffset, from)
 	if h.Size > maxDecodedBatchBytes {
-		return max(h.BaseOffset, from), nil
+		return first, nil
 	}
+	release, err := r.Budget.Searches.Reserve(ctx, h.Size)
+	if err != nil {
+		return -1, err
+	}
+	defer release()
 	data := make([]byte, h.Size)
 	if _, err := cursor.ReadAt(data, position); err != nil {
 		return -1, err
 	}
-	for record, err := range batch.Records(data) {
-		if err != nil {
-			return max(h.BaseOffset, from), nil // Its checksum holds; only its records cannot be opened here.
-		}
-		if record.Offset >= from && record.Timestamp >= timestampMs {
-			return record.Offset, nil
-		}
+	if found, _, err := batch.Search(data, from, timestampMs); err == nil {
+		return found, nil
 	}
-	return -1, nil
+	// The bytes are as they were stored, but the records cannot be opened. The first offset skips none of them.
+	return first, nil
 }

@@ -2,8 +2,11 @@ package grpcapi
 
 import (
 	"context"
+	"math"
+	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -14,12 +17,19 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/limit"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 // Limits on what clients send.
 const (
-	maxRequestBytes    = 64 << 20
+	maxRequestBytes = 64 << 20
+	// maxReadRequestBytes has room for a fetch of the most partitions, with the longest names.
+	maxReadRequestBytes = 4 << 20
+	// maxHealthRequestBytes also applies to reflection. It is so small that these calls never wait for memory.
+	maxHealthRequestBytes = 4 << 10
+
+	maxUnaryCalls      = 16_384
 	maxStreams         = 4096
 	maxFetchPartitions = 10_000
 	maxFetchWait       = 5 * time.Minute
@@ -31,49 +41,90 @@ const maxSegmentHeader = "tiercel-max-segment-bytes"
 func (s *Server) serverOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
 		grpc.ForceServerCodecV2(newCodec()),
-		grpc.MaxRecvMsgSize(maxRequestBytes),
+		// By default gRPC widens the windows, until it buffers 16 MiB of every request that waits for memory.
+		grpc.StaticStreamWindowSize(limit.SmallRequestBytes),
+		// The connection's window holds no memory, since gRPC reopens it as soon as data arrives.
+		grpc.StaticConnWindowSize(16 << 20),
 		grpc.MaxHeaderListSize(64 << 10),
 		grpc.WriteBufferSize(256 << 10),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		grpc.ChainUnaryInterceptor(func(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
-			err = s.call(info.FullMethod, func() (err error) { reply, err = handler(ctx, request); return err })
-			return reply, err
-		}),
-		grpc.ChainStreamInterceptor(func(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-			return s.call(info.FullMethod, func() error {
-				// Watching health needs no certificate, so it must not crowd out the rest.
-				streams := &s.streams
-				if info.FullMethod == healthpb.Health_Watch_FullMethodName {
-					streams = &s.watches
-					ctx, cancel := s.untilShutdown(stream.Context())
-					defer cancel()
-					stream = boundStream{stream, ctx}
-				}
-				defer streams.Add(-1)
-				if streams.Add(1) > maxStreams {
-					return errkind.Exhausted.Errorf("the sidecar serves at most %d streaming calls at once", maxStreams)
-				}
-				return handler(server, stream)
-			})
-		}),
+		grpc.ChainStreamInterceptor(s.intercept),
 	}
 }
 
-type boundStream struct {
-	grpc.ServerStream
-	ctx context.Context
+// registrar registers unary methods as streaming ones, which is the same on the
+// wire. gRPC reads a unary request before any interceptor runs, whereas a
+// streaming call can be authorised, and can wait for memory, first.
+type registrar struct{ *Server }
+
+func (r registrar) RegisterService(service *grpc.ServiceDesc, implementation any) {
+	streaming := *service
+	streaming.Methods, streaming.Streams = nil, slices.Clone(service.Streams)
+	for _, method := range service.Methods {
+		r.unary["/"+service.ServiceName+"/"+method.MethodName] = true
+		handler := func(server any, stream grpc.ServerStream) error {
+			reply, err := method.Handler(server, stream.Context(), stream.RecvMsg, nil)
+			if err != nil {
+				return err
+			}
+			return stream.SendMsg(reply)
+		}
+		streaming.Streams = append(streaming.Streams,
+			grpc.StreamDesc{StreamName: method.MethodName, Handler: handler, ServerStreams: true})
+	}
+	r.grpc.RegisterService(&streaming, implementation)
 }
 
-func (s boundStream) Context() context.Context { return s.ctx }
+func (s *Server) isStreaming(method string) bool { return !s.unary[method] }
 
-// call gives a handler's error its status code, and counts it.
-func (s *Server) call(method string, handler func() error) error {
-	outcome := statusOf(errkind.Catch(handler))
-	method = strings.TrimPrefix(method, "/")
+// intercept runs every call. It gives the handler's error its status code, and counts it.
+func (s *Server) intercept(
+	server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
+	outcome := statusOf(errkind.Catch(func() error {
+		running, most, kind := s.counterFor(info.FullMethod)
+		defer running.Add(-1)
+		if running.Add(1) > most {
+			return errkind.Exhausted.Errorf("the sidecar serves at most %d %s calls at once", most, kind)
+		}
+		ctx := stream.Context()
+		if info.FullMethod == healthpb.Health_Watch_FullMethodName {
+			var cancel func()
+			ctx, cancel = s.untilShutdown(ctx)
+			defer cancel()
+		}
+		c, err := s.newCall(ctx, stream, info)
+		if err != nil {
+			return err
+		}
+		defer c.end()
+		return handler(server, c)
+	}))
+	method := strings.TrimPrefix(info.FullMethod, "/")
 	s.Metrics.Called(method, outcome.Code().String())
 	s.logFailure(method, outcome)
 	return outcome.Err()
+}
+
+// counterFor returns the count of running calls that a method belongs to, and its
+// limit. Health calls need no certificate, so they are counted apart from the rest.
+// A health check is never refused, because that could get the sidecar restarted.
+func (s *Server) counterFor(method string) (running *atomic.Int64, most int64, kind string) {
+	switch {
+	case method == healthpb.Health_Watch_FullMethodName:
+		return &s.watches, maxStreams, "streaming"
+	case strings.HasPrefix(method, "/"+healthpb.Health_ServiceDesc.ServiceName+"/"):
+		return &s.healthChecks, math.MaxInt64, "health"
+	case s.isStreaming(method):
+		return &s.streams, maxStreams, "streaming"
+	}
+	return &s.unaryCalls, maxUnaryCalls, "unary"
+}
+
+// manyCalls reports whether so many calls are running that stalled ones should make room.
+func (s *Server) manyCalls() bool {
+	return max(s.streams.Load(), s.watches.Load(), s.healthChecks.Load(), s.unaryCalls.Load()) > maxStreams/2
 }
 
 func (s *Server) logFailure(method string, outcome *status.Status) {
@@ -87,14 +138,15 @@ func (s *Server) logFailure(method string, outcome *status.Status) {
 	}
 }
 
-// untilShutdown returns a context for work that is better resumed than waited for.
+// untilShutdown returns a context that ends when shutdown begins. It is for long
+// calls, which the client can repeat, and which shutdown should not wait for.
 func (s *Server) untilShutdown(ctx context.Context) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	stop := context.AfterFunc(s.Stopping, func() { cancel(errkind.Unavailable.Errorf("the sidecar is shutting down")) })
 	return ctx, func() { stop(); cancel(nil) }
 }
 
-// checkSizes refuses to show a caller a size that it has said it cannot hold.
+// checkSizes fails if a segment is larger than the caller has declared, in a header, that it can handle.
 func checkSizes(ctx context.Context, segments ...*pb.RemoteLogSegmentMetadata) error {
 	for _, text := range metadata.ValueFromIncomingContext(ctx, maxSegmentHeader) {
 		most, err := strconv.ParseInt(strings.TrimSpace(text), 10, 64)

@@ -39,7 +39,7 @@ func (c *connection) Close() error {
 	return c.Conn.Close()
 }
 
-// LocalAddr is the one thing of a connection that gRPC hands to a call.
+// LocalAddr also carries the connection itself, because gRPC gives a call only the addresses.
 func (c *connection) LocalAddr() net.Addr { return connectionAddr{c.Conn.LocalAddr(), c} }
 
 type connectionAddr struct {

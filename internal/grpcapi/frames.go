@@ -2,8 +2,6 @@ package grpcapi
 
 import (
 	"context"
-	"sync"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/encoding"
@@ -21,14 +19,14 @@ const (
 	batchesField protowire.Number = 3
 )
 
-// framed is a message whose bytes field is sent from where it lies.
+// framed is a message with a bytes field that is sent without being copied.
 type framed struct {
 	rest  proto.Message
 	field protowire.Number
 	data  mem.Buffer
 }
 
-// codec is gRPC's own, but for framed messages.
+// codec encodes framed messages, and leaves all others to gRPC's own codec.
 type codec struct{ encoding.CodecV2 }
 
 func newCodec() codec { return codec{encoding.GetCodecV2(protocodec.Name)} }
@@ -56,43 +54,33 @@ func (s *Server) sendFrame(stream grpc.ServerStream, message proto.Message, fiel
 	data := mem.NewBuffer(&frame.Data, loan)
 	defer data.Free()
 	err := stream.SendMsg(framed{message, field, data})
-	// gRPC drops, and never frees, a message that crosses the call's cancellation.
+	// If the call is cancelled while a message is being sent, gRPC drops the message and never frees it.
 	if stream.Context().Err() != nil {
 		loan.end()
 	}
 	return err
 }
 
-// loan follows a frame that gRPC holds, which may be for long after its call has
-// ended. gRPC treats it as the frame's pool, and so says when it is done.
+// loan tracks a frame that gRPC holds, which may be for long after its call has
+// ended. It poses as the frame's buffer pool, so that gRPC calls Put when it is done.
 type loan struct {
-	frame      *limit.Frame
-	stopFollow func() bool
-
-	mu      sync.Mutex
-	overdue *time.Timer
+	frame           *limit.Frame
+	stopAwaitingEnd func() bool
+	stopStallCheck  func()
 }
 
-// lend takes a frame back from a client that has stopped reading in the only way
-// that gRPC has, by closing the connection; so it waits until others suffer.
+// lend charges the frame to the budget until gRPC has sent it or the connection
+// ends. A client that has stopped reading is disconnected only when memory or
+// streams run short.
 func (s *Server) lend(frame *limit.Frame, conn *connection) *loan {
-	l := &loan{frame: frame, stopFollow: context.AfterFunc(conn.open, frame.Abandon)}
-	timeout := s.Settings.Config().ClientStallTimeout
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.overdue = time.AfterFunc(timeout, func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		switch {
-		case l.overdue == nil || conn.open.Err() != nil:
-		case s.Budget.FramesShrunk() || s.streams.Load() > maxStreams/2:
-			s.Log.Warn("closing the connection of a client that does not read its replies", "client", conn.RemoteAddr().String())
-			_ = conn.Close()
-		default:
-			l.overdue.Reset(timeout)
-		}
-	})
-	return l
+	short := func() bool {
+		return s.Budget.FramesShrunk() || s.Budget.Reads.Contended() || s.streams.Load() > maxStreams/2
+	}
+	return &loan{
+		frame:           frame,
+		stopAwaitingEnd: context.AfterFunc(conn.open, frame.Abandon),
+		stopStallCheck:  s.closeIfStalled(conn, "does not read its replies", short),
+	}
 }
 
 func (l *loan) Get(length int) *[]byte { return new(make([]byte, length)) }
@@ -103,12 +91,7 @@ func (l *loan) Put(*[]byte) {
 }
 
 func (l *loan) end() {
-	l.stopFollow()
+	l.stopAwaitingEnd()
+	l.stopStallCheck()
 	l.frame.Abandon()
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.overdue != nil {
-		l.overdue.Stop()
-		l.overdue = nil
-	}
 }

@@ -18,7 +18,7 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 	if err != nil {
 		return err
 	}
-	parsed.Hurry = s.Stopping.Done()
+	parsed.Hurry = callOf(ctx).hurry
 	type remoteRead struct {
 		bytes int64
 		err   error

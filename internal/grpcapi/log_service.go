@@ -2,12 +2,11 @@ package grpcapi
 
 import (
 	"context"
-	"encoding/binary"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/pack"
 	"github.com/tiercel/tiercel/localog"
-	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -21,7 +20,8 @@ func (s logService) Append(ctx context.Context, request *pb.AppendRequest) (*pb.
 	if err != nil {
 		return nil, err
 	}
-	if (len(request.Batches) == 0) == (len(request.Records) == 0) {
+	call := callOf(ctx)
+	if (len(request.Batches) == 0) == (call.records == nil) {
 		return nil, errkind.Invalid.Errorf("give either batches or records")
 	}
 	if _, known := pb.Durability_name[int32(request.Durability)]; !known {
@@ -30,46 +30,32 @@ func (s logService) Append(ctx context.Context, request *pb.AppendRequest) (*pb.
 	if request.GetExpectedBaseOffset() < 0 {
 		return nil, errkind.Invalid.Errorf("expected_base_offset %d: want 0 or more", request.GetExpectedBaseOffset())
 	}
-	batches := request.Batches
-	options := localog.AppendOptions{Buffered: request.Durability == pb.Durability_DURABILITY_BUFFERED, ExpectedBaseOffset: request.ExpectedBaseOffset}
-	if len(request.Records) > 0 {
-		if batches, err = pack(request.Records, s.Settings.Topic(p.Topic).MaxMessageBytes); err != nil {
-			return nil, err
-		}
-		options.TrustRecords = true
+	batches, err := s.batchesToAppend(call, request)
+	if err != nil {
+		return nil, err
 	}
-	appended, err := s.Logs.Append(ctx, p, batches, options)
+	appended, err := s.Logs.Append(ctx, p, batches, localog.AppendOptions{
+		Buffered:           request.Durability == pb.Durability_DURABILITY_BUFFERED,
+		ExpectedBaseOffset: request.ExpectedBaseOffset,
+		TrustRecords:       call.records != nil,
+	})
 	return &pb.AppendResponse{BaseOffset: appended.BaseOffset, LastOffset: appended.LastOffset}, err
 }
 
-// pack puts records in batches of at most most bytes, but for a record that is
-// larger alone, which the log then refuses.
-func pack(given []*pb.Record, most int64) ([]byte, error) {
-	const recordOverhead, headerOverhead = 1 + binary.MaxVarintLen64 + 5*binary.MaxVarintLen32, 2 * binary.MaxVarintLen32
-	var (
-		batches []byte
-		records []batch.Record
-		size    int64 = batch.HeaderSize
-		now           = time.Now().UnixMilli()
-	)
-	for i, r := range given {
-		record := batch.Record{Timestamp: now, Key: r.Key, Value: r.Value}
-		if r.TimestampMs != nil {
-			if record.Timestamp = *r.TimestampMs; record.Timestamp < -1 {
-				return nil, errkind.Invalid.Errorf("records[%d].timestamp_ms is %d: want 0 or more, or -1 for none", i, record.Timestamp)
-			}
-		}
-		bytes := int64(recordOverhead + len(r.Key) + len(r.Value))
-		for _, header := range r.Headers {
-			record.Headers = append(record.Headers, batch.RecordHeader{Key: header.Key, Value: header.Value})
-			bytes += int64(headerOverhead + len(header.Key) + len(header.Value))
-		}
-		if len(records) > 0 && size+bytes > most {
-			batches, records, size = batch.Encode(batches, records), records[:0], batch.HeaderSize
-		}
-		records, size = append(records, record), size+bytes
+// batchesToAppend waits for the memory that the append needs, and packs the request's records if it has any.
+func (s logService) batchesToAppend(call *call, request *pb.AppendRequest) ([]byte, error) {
+	if call.records == nil {
+		return request.Batches, call.reserveDecoded(pack.AppendBytes(request.Batches))
 	}
-	return batch.Encode(batches, records), nil
+	records := recordsOf(call.records, time.Now().UnixMilli())
+	plan, err := pack.Measure(records, s.Settings.Topic(request.Topic).MaxMessageBytes)
+	if err == nil {
+		err = call.reserveDecoded(plan.MemoryBytes())
+	}
+	if err != nil {
+		return nil, err
+	}
+	return plan.Encode(), nil
 }
 
 func (s logService) ListOffsets(ctx context.Context, request *pb.ListOffsetsRequest) (*pb.ListOffsetsResponse, error) {

@@ -58,20 +58,23 @@ type Server struct {
 	overdue    context.Context
 	setOverdue context.CancelFunc
 
-	streams, watches atomic.Int64
+	// unary has the full names of the unary methods.
+	unary map[string]bool
+	// These count the calls that are running.
+	unaryCalls, streams, healthChecks, watches atomic.Int64
 }
 
 // New returns a server that reports itself ready. It must be shut down.
 func New(options Options) (*Server, error) {
-	s := &Server{Options: options, health: health.NewServer(), readiness: []string{""}}
+	s := &Server{Options: options, health: health.NewServer(), readiness: []string{""}, unary: map[string]bool{}}
 	s.grpc = grpc.NewServer(append(s.serverOptions(), options.Guard.ServerOptions()...)...)
-	pb.RegisterSegmentServiceServer(s.grpc, segmentService{Server: s})
-	pb.RegisterLogServiceServer(s.grpc, logService{Server: s})
-	pb.RegisterAdminServiceServer(s.grpc, adminService{Server: s})
+	pb.RegisterSegmentServiceServer(registrar{s}, segmentService{Server: s})
+	pb.RegisterLogServiceServer(registrar{s}, logService{Server: s})
+	pb.RegisterAdminServiceServer(registrar{s}, adminService{Server: s})
 	for name := range s.grpc.GetServiceInfo() {
 		s.readiness = append(s.readiness, name)
 	}
-	healthpb.RegisterHealthServer(s.grpc, s.health)
+	healthpb.RegisterHealthServer(registrar{s}, s.health)
 	if err := registerReflection(s.grpc); err != nil {
 		return nil, err
 	}

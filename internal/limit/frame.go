@@ -10,14 +10,14 @@ const (
 	MaxFrameBytes = 1 << 20
 	// minFrameBytes is what frames shrink to when the budget is spent.
 	minFrameBytes = 16 << 10
-	// frameShare is the part of the free budget that one frame may take.
+	// One frame may take the free memory divided by frameShare.
 	frameShare = 8
 )
 
 // framePools has a pool for each power of two.
 var framePools [21]sync.Pool
 
-// Frame is the data of one message of a reply, charged to a budget.
+// Frame is the data of one message of a reply or an upload, charged to a budget.
 type Frame struct {
 	// Data may be shortened.
 	Data    []byte
@@ -27,9 +27,10 @@ type Frame struct {
 }
 
 // NewFrame returns a frame of want bytes, or fewer if want is large or memory
-// short. It never waits: the limit on streams bounds the smallest frames.
+// is short. It never waits. Frames of the smallest size can pass the budget, but
+// the limit on streaming calls bounds their number.
 func (b *Budget) NewFrame(want int64) *Frame {
-	share := (b.half - b.frames.Load()) / frameShare
+	share := b.frameRoom()
 	size := int64(minFrameBytes)
 	for size < want && size < MaxFrameBytes && 2*size <= share {
 		size *= 2
@@ -42,8 +43,13 @@ func (b *Budget) NewFrame(want int64) *Frame {
 	return &Frame{Data: (*whole)[:min(want, size)], whole: whole, budget: b}
 }
 
-// FramesShrunk reports whether unsent frames are making new ones smaller.
-func (b *Budget) FramesShrunk() bool { return (b.half-b.frames.Load())/frameShare < MaxFrameBytes }
+// frameRoom returns the most that the next frame may take.
+func (b *Budget) frameRoom() int64 {
+	return (b.half - b.frames.Load() - b.requests.Load()) / frameShare
+}
+
+// FramesShrunk reports whether memory is so short that new frames are smaller than usual.
+func (b *Budget) FramesShrunk() bool { return b.frameRoom() < MaxFrameBytes }
 
 // Free gives the frame's memory back, for use by another.
 func (f *Frame) Free() {
@@ -51,5 +57,6 @@ func (f *Frame) Free() {
 	framePools[bits.TrailingZeros(uint(len(*f.whole)))].Put(f.whole)
 }
 
-// Abandon ends the charge for a frame that may still be read. Free may follow.
+// Abandon stops charging the budget for a frame whose data may still be in use.
+// The garbage collector then frees the memory, unless Free is called later.
 func (f *Frame) Abandon() { f.charged.Do(func() { f.budget.frames.Add(-int64(len(*f.whole))) }) }

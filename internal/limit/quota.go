@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// stepsPerSecond is how finely a quota is paid out.
+	// stepsPerSecond is how many portions a second's bytes are divided into.
 	stepsPerSecond = 20
 	// longestWait is how soon a waiter notices that the rate has changed.
 	longestWait = 250 * time.Millisecond
