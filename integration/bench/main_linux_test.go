@@ -17,6 +17,7 @@ var (
 	scale    = flag.Float64("scale", 1, "multiplies sizes and durations; 0.1 is a quick try")
 	rounds   = flag.Int("rounds", 5, "how often each side of a row runs")
 	profiles = flag.String("profiles", "", "a `directory` for a CPU profile of each sidecar's first seconds")
+	peer     = flag.String("peer", "", "another build of tiercel, as an absolute `path`, for the rows that compare two")
 	extra    = flag.String("set", "", "further settings for each sidecar, as `key=value` with spaces between")
 )
 

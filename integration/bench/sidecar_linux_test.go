@@ -32,12 +32,21 @@ type rig struct {
 	s3   testenv.S3
 	// endpoint is where sidecars find the store.
 	endpoint string
+	// prefix is where in the bucket they keep their objects.
+	prefix string
 }
 
 func newRig(b *testing.B, needBytes int64) *rig {
 	r := &rig{b: b, root: testenv.LargeDir(b, needBytes+gib), s3: testenv.OwnMinIO(b).S3}
-	r.endpoint = r.s3.Endpoint
+	r.endpoint, r.prefix = r.s3.Endpoint, "tiercel"
 	return r
+}
+
+// in returns the same rig for use in a sub-benchmark.
+func (r *rig) in(b *testing.B) *rig {
+	sub := *r
+	sub.b = b
+	return &sub
 }
 
 // behindProxy sends later sidecars through a proxy that counts and delays.
@@ -66,7 +75,7 @@ func (r *rig) empty(size int64) {
 // command has only the environment that it needs, and ends with this process.
 func (r *rig) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(r.b.Context(), program, args...)
-	cmd.Env = append(r.s3.Env(), "HOME="+r.root, "PATH="+os.Getenv("PATH"))
+	cmd.Env = append(r.s3.Env(), "HOME="+r.root, "PATH="+os.Getenv("PATH"), "GOGC="+os.Getenv("GOGC"))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd
 }
@@ -111,9 +120,11 @@ func (r *rig) serve(cmd *exec.Cmd) *server {
 
 // sidecar starts the real program, with the defaults but for settings. It keeps
 // the data.dir of the one before, and so knows its segments, but caches nothing.
-func (r *rig) sidecar(settings ...string) *server {
+func (r *rig) sidecar(settings ...string) *server { return r.start(testenv.Binary(r.b), settings...) }
+
+func (r *rig) start(program string, settings ...string) *server {
 	settings = append(settings, "listen=127.0.0.1:0", "data.dir="+filepath.Join(r.root, "data"), "segment.roots="+r.root,
-		"store.url=s3://"+r.s3.Bucket+"/tiercel", "store.endpoint="+r.endpoint)
+		"store.url=s3://"+r.s3.Bucket+"/"+r.prefix, "store.endpoint="+r.endpoint)
 	var debugAddress string
 	if *profiles != "" {
 		free, err := net.Listen("tcp", "127.0.0.1:0")
@@ -126,9 +137,8 @@ func (r *rig) sidecar(settings ...string) *server {
 	for _, setting := range append(settings, strings.Fields(*extra)...) {
 		args = append(args, "--set", setting)
 	}
-	binary := testenv.Binary(r.b)
 	settle()
-	s := r.serve(r.command(binary, args...))
+	s := r.serve(r.command(program, args...))
 	if debugAddress != "" {
 		s.profile(debugAddress)
 	}
