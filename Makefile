@@ -3,34 +3,47 @@ SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 export PATH := $(PATH):$(CURDIR)/.tools/env/bin
 export TIERCEL_TEST_SKIPS := $(CURDIR)/.tools/skipped.txt
-# Its cache holds absolute paths, and so gives false findings when two checkouts share it.
+# The linter's cache holds absolute paths, so it gives false findings when two checkouts share it.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/golangci-lint
+# A release is built without cgo. Doing the same everywhere lets the linters, the tests
+# and the image's build share compiled packages.
+export CGO_ENABLED := 0
 
-# The race detector needs a C compiler.
+# Only the race detector needs cgo, and so a C compiler.
 RACE := $(if $(shell command -v "$$(go env CC)"),-race)
 COMPOSE ?= docker compose
 
-.PHONY: help build test test-quick test-large test-kafka test-kafka-all test-seaweedfs test-compose soak plugin lint generate
+.PHONY: help build image plugin lint generate
+.PHONY: test test-quick test-large test-deploy test-kafka test-kafka-all test-seaweedfs test-compose soak
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
 
 build: ## Build bin/tiercel
-	CGO_ENABLED=0 go build -o bin/tiercel ./cmd/tiercel
+	go build -o bin/tiercel ./cmd/tiercel
+
+image: ## Build the container image; takes IMAGE and VERSION
+	docker build --tag $(or $(IMAGE),tiercel) \
+		--build-arg VERSION=$(or $(VERSION),$$(git describe --tags --match 'v*' --always --dirty)) .
 
 test: ## Run every test that this machine can, and list those it cannot
 	@mkdir -p .tools && : > "$$TIERCEL_TEST_SKIPS"
 	@$(if $(RACE),,echo 'the race detector: no C compiler' >> "$$TIERCEL_TEST_SKIPS")
-	@$(MAKE) --no-print-directory test-quick test-large test-kafka
+	@$(MAKE) --no-print-directory test-quick test-large test-deploy test-kafka
 	@if [ -s "$$TIERCEL_TEST_SKIPS" ]; then \
 		printf '\n!!! SKIPPED, AND SO NOT TESTED:\n'; sort -u "$$TIERCEL_TEST_SKIPS"; \
 	fi
 
+# Go's test cache cannot see the programs that a test builds and runs, so every target has -count=1.
 test-quick: ## Run the quick tests, with the race detector
-	go test $(RACE) -short ./...
+	$(if $(RACE),CGO_ENABLED=1) go test $(RACE) -count=1 -short ./...
 
 test-large: ## Run the tests that write gigabytes (20 GiB of free disk)
-	go test -p 1 -timeout 20m -run '^TestLarge' $$(grep -rl --include='*_test.go' '^func TestLarge' . | xargs -n1 dirname | sort -u)
+	go test -count=1 -p 1 -timeout 20m -run '^TestLarge' \
+		$$(grep -rl --include='*_test.go' '^func TestLarge' . | xargs -n1 dirname | sort -u)
+
+test-deploy: ## Run the image's build steps, and check the manifests against Kubernetes' schema
+	go -C integration/deploy test -count=1 ./...
 
 test-kafka: ## Run the plugin's tests, and those with real brokers of one Kafka version
 	$(if $(shell command -v mvn),mvn -B -q -f plugin package)
@@ -92,6 +105,7 @@ generate: ## Regenerate the code and descriptors of proto/
 lint: ## Run the linters, and check that generated files are current
 	go vet ./...
 	golangci-lint run
+	cd integration/deploy && golangci-lint run && go mod tidy -diff
 	buf lint
 	mvn -B -q -f plugin spotless:check
 	mvn -B -q -f integration/kafka/java spotless:check

@@ -8,10 +8,13 @@ metadata:
 data:
   tiercel.properties: |
     store.url=s3://my-bucket/my-cluster
+    # The broker starts only after the sidecar has. So with a wrong or expired key,
+    # the sidecar must stay up and report it.
+    store.check.required=false
     segment.roots=/var/lib/kafka/data
     # Containers of a pod share loopback, and no other pod can reach it.
     listen=127.0.0.1:7405
-    # The kubelet and Prometheus come to the pod's address.
+    # The kubelet and Prometheus connect to the pod's address.
     metrics.listen=:9405
     logging.format=json
 ---
@@ -21,6 +24,7 @@ metadata:
   name: kafka
 spec:
   clusterIP: None
+  # Clients can still reach the broker while its sidecar restarts.
   publishNotReadyAddresses: true
   selector: {app: kafka}
   ports:
@@ -42,11 +46,11 @@ spec:
     spec:
       # A Service named tiercel would otherwise put TIERCEL_* variables in the pod.
       enableServiceLinks: false
-      # For the broker's shutdown, and then the sidecar's shutdown.timeout.ms.
+      # This covers the broker's shutdown, and then the sidecar's shutdown.timeout.ms.
       terminationGracePeriodSeconds: 120
       securityContext:
         runAsNonRoot: true
-        # The broker's user, so that the sidecar can read its files.
+        # This is the broker's user, so that the sidecar can read its files.
         runAsUser: 1000
         runAsGroup: 1000
         fsGroup: 1000
@@ -58,14 +62,14 @@ spec:
           restartPolicy: Always
           args: [serve, --config, /etc/tiercel/tiercel.properties]
           env:
-            # Not in the file: the image sets this variable, which beats it.
+            # The image sets this variable, which would override data.dir in the file.
             - {name: TIERCEL_DATA_DIR, value: /var/lib/tiercel/data}
           envFrom:
-            # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION, for a pod without a role.
+            # For a pod without a role: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION.
             - secretRef: {name: tiercel-store, optional: true}
           ports:
             - {name: tiercel-metrics, containerPort: 9405}
-          # HTTP, since a gRPC probe cannot reach loopback. None fails in a store outage.
+          # The probes use HTTP, since a gRPC probe cannot reach loopback. Neither depends on the store.
           startupProbe:
             httpGet: {path: /readyz, port: 9405}
             periodSeconds: 2
@@ -75,7 +79,7 @@ spec:
             httpGet: {path: /healthz, port: 9405}
             timeoutSeconds: 5
             failureThreshold: 6
-          # No readinessProbe: a sidecar's restart would take its broker out of Services.
+          # The pod is not Ready while this container restarts, even without a readinessProbe.
           resources:
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 1Gi}
@@ -84,10 +88,12 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            # At the broker's own path, since the plugin sends paths.
+            # The path is the broker's own, since the plugin sends paths.
             - {name: kafka-data, mountPath: /var/lib/kafka/data, readOnly: true}
             - {name: tiercel-data, mountPath: /var/lib/tiercel}
             - {name: tiercel-config, mountPath: /etc/tiercel, readOnly: true}
+            # verify and restore keep a temporary index here.
+            - {name: tiercel-tmp, mountPath: /tmp}
       containers:
         - name: kafka
           # apache/kafka, with the plugin at /opt/tiercel/tiercel-kafka.jar.
@@ -101,7 +107,7 @@ spec:
             - {name: KAFKA_RSM_CONFIG_ADDRESS, value: "127.0.0.1:7405"}
             - {name: KAFKA_REMOTE_LOG_METADATA_MANAGER_LISTENER_NAME, value: PLAINTEXT}
             - {name: KAFKA_REMOTE_FETCH_MAX_WAIT_MS, value: "5000"}
-            # A subdirectory, since Kafka refuses the volume's lost+found.
+            # This is a subdirectory, since Kafka refuses the volume's lost+found.
             - {name: KAFKA_LOG_DIRS, value: /var/lib/kafka/data/logs}
             # The rest makes a cluster of one.
             - {name: KAFKA_NODE_ID, value: "0"}
@@ -111,6 +117,10 @@ spec:
             - {name: KAFKA_CONTROLLER_LISTENER_NAMES, value: CONTROLLER}
             - {name: KAFKA_CONTROLLER_QUORUM_VOTERS, value: "0@localhost:9093"}
             - {name: KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR, value: "1"}
+            - {name: KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR, value: "1"}
+            - {name: KAFKA_TRANSACTION_STATE_LOG_MIN_ISR, value: "1"}
+            - {name: KAFKA_SHARE_COORDINATOR_STATE_TOPIC_REPLICATION_FACTOR, value: "1"}
+            - {name: KAFKA_SHARE_COORDINATOR_STATE_TOPIC_MIN_ISR, value: "1"}
             - {name: KAFKA_RLMM_CONFIG_REMOTE_LOG_METADATA_TOPIC_REPLICATION_FACTOR, value: "1"}
             - {name: KAFKA_RLMM_CONFIG_REMOTE_LOG_METADATA_TOPIC_MIN_ISR, value: "1"}
           volumeMounts:
@@ -118,13 +128,15 @@ spec:
       volumes:
         - name: tiercel-config
           configMap: {name: tiercel}
+        - name: tiercel-tmp
+          emptyDir: {}
   volumeClaimTemplates:
     - metadata: {name: kafka-data}
       spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 100Gi}
-    # Accepted deletes, resumable copies and altered settings live here.
+    # This volume holds accepted deletes, the progress of copies, and altered settings.
     - metadata: {name: tiercel-data}
       spec:
         accessModes: [ReadWriteOnce]

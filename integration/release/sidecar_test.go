@@ -63,12 +63,19 @@ func startBinary(t *testing.T, binary string, store testenv.S3, dataDir string, 
 	}, settings...) {
 		args = append(args, "--set", setting)
 	}
+	cmd := exec.CommandContext(t.Context(), "sh", args...)
+	cmd.Env = append(os.Environ(), store.Env()...)
+	return launch(t, cmd)
+}
+
+// launch starts a serve command that logs JSON, and returns once it serves.
+func launch(t *testing.T, cmd *exec.Cmd) *sidecar {
+	t.Helper()
 	s := &sidecar{t: t, logPath: filepath.Join(t.TempDir(), "log"), exited: make(chan struct{})}
 	log, err := os.Create(s.logPath)
 	require.NoError(t, err)
 	defer log.Close()
-	cmd := exec.CommandContext(t.Context(), "sh", args...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), store.Env()...), log, log
+	cmd.Stdout, cmd.Stderr = log, log
 	require.NoError(t, cmd.Start())
 	s.process = cmd.Process
 	go func() { s.exit = cmd.Wait(); close(s.exited) }()

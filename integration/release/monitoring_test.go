@@ -7,8 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"runtime"
-	"slices"
 	"strings"
 	"testing"
 
@@ -16,10 +14,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.yaml.in/yaml/v3"
 
-	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/testenv"
 )
 
+// checkedIn returns the text of a file of the repository.
 func checkedIn(t *testing.T, path string) string {
 	return string(readFile(t, testenv.ModuleDir(), path))
 }
@@ -54,6 +52,7 @@ func dashboardQueries(t *testing.T) (queries []string) {
 	return queries
 }
 
+// checkManual requires that docs/monitoring.md lists exactly the served metrics, each with its labels.
 func checkManual(t *testing.T, served scrape) {
 	manual := checkedIn(t, "docs/monitoring.md")
 	require.ElementsMatch(t, captures(`(?m)^# TYPE (tiercel_\w+)`, served.text), captures("(?m)^\\| `(tiercel_\\w+)", manual))
@@ -69,6 +68,7 @@ func checkManual(t *testing.T, served scrape) {
 	}
 }
 
+// checkQueries requires that the manual, the alerts and the dashboard use only served metrics and labels.
 func checkQueries(t *testing.T, served scrape) {
 	const metric = `\b((?:tiercel|process)_\w+)`
 	labels := served.labels()
@@ -105,7 +105,14 @@ func TestPromtool(t *testing.T) {
 	run(t, dir, "promtool", "check", "rules", "alerts.yml")
 	run(t, dir, "promtool", "test", "rules", "alerts_test.yml")
 
-	// As recording rules, the dashboard's queries are parsed too.
+	// Debian builds promtool without Kubernetes discovery, so it gets the scrape jobs without those two lines.
+	jobs := strings.NewReplacer("    kubernetes_sd_configs:\n      - role: pod\n", "",
+		"alerts.yml", filepath.Join(dir, "alerts.yml")).Replace(checkedIn(t, "deploy/prometheus/prometheus.yml"))
+	jobsPath := filepath.Join(t.TempDir(), "prometheus.yml")
+	require.NoError(t, os.WriteFile(jobsPath, []byte(jobs), 0o600))
+	run(t, dir, "promtool", "check", "config", jobsPath)
+
+	// promtool parses the dashboard's queries if they are written as recording rules.
 	rules := "groups:\n- name: dashboard\n  rules:\n"
 	variables := strings.NewReplacer("$__rate_interval", "1m", "$__range", "6h")
 	for i, query := range dashboardQueries(t) {
@@ -116,85 +123,25 @@ func TestPromtool(t *testing.T) {
 	run(t, dir, "promtool", "check", "rules", path)
 }
 
-// load wants settings that draw no warning.
-func load(t *testing.T, properties string, environ ...string) config.Config {
-	path := filepath.Join(t.TempDir(), "tiercel.properties")
-	require.NoError(t, os.WriteFile(path, []byte(properties), 0o600))
-	static, err := config.Load(config.Sources{File: path, Environ: environ})
-	require.NoError(t, err)
-	require.Empty(t, static.Warnings())
-	return static.Config()
-}
-
-func TestSystemdUnit(t *testing.T) {
-	t.Parallel()
-	unit, settings := checkedIn(t, "deploy/systemd/tiercel.service"), load(t, checkedIn(t, "deploy/systemd/tiercel.properties"))
-	require.Contains(t, unit, "\nStateDirectory="+strings.TrimPrefix(settings.DataDir, "/var/lib/")+"\n")
-	if _, err := exec.LookPath("systemd-analyze"); err != nil {
-		t.Skipf("SKIPPED: the unit's syntax is not checked, since this %s has no systemd-analyze", runtime.GOOS)
-	}
-	path := filepath.Join(t.TempDir(), "tiercel.service")
-	require.NoError(t, os.WriteFile(path, []byte(strings.ReplaceAll(unit, "/usr/local/bin/tiercel", testenv.Binary(t))), 0o600))
-	// An unknown key is only a warning.
-	output, err := exec.CommandContext(t.Context(), "systemd-analyze", "verify", path).CombinedOutput()
-	require.NoError(t, err, "%s", output)
-	require.NotContains(t, string(output), "tiercel.service")
-}
-
-type container struct {
-	RestartPolicy string `yaml:"restartPolicy"`
-	Env           []struct{ Name, Value string }
-	Mounts        []mount `yaml:"volumeMounts"`
-	Startup       probe   `yaml:"startupProbe"`
-	Liveness      probe   `yaml:"livenessProbe"`
-}
-
-type mount struct {
-	Name     string
-	Path     string `yaml:"mountPath"`
-	ReadOnly bool   `yaml:"readOnly"`
-}
-
-type probe struct {
-	Get struct{ Path, Port string } `yaml:"httpGet"`
-}
-
-func (c container) environ() (environ []string) {
-	for _, variable := range c.Env {
-		environ = append(environ, variable.Name+"="+variable.Value)
-	}
-	return environ
-}
-
-func TestKubernetesExample(t *testing.T) {
-	// The documents have no field in common, so one value takes them all.
-	var example struct {
-		Data map[string]string
-		Spec struct {
-			Template struct {
-				Spec struct {
-					Sidecars   []container `yaml:"initContainers"`
-					Containers []container
-				}
-			}
+func TestScrapeJobsMatchTheAlertsAndTheDeployments(t *testing.T) {
+	const path = "deploy/prometheus/prometheus.yml"
+	jobs, selectors := captures(`job_name: (\S+)`, checkedIn(t, path)), 0
+	_, queries := alertRules(t)
+	for _, selector := range captures(`job=~?"(.*?)"`, strings.Join(queries, "\n")) {
+		for _, job := range jobs {
+			require.Regexp(t, "^(?:"+selector+")$", job)
+			selectors++
 		}
 	}
-	for document := range strings.SplitSeq(checkedIn(t, "deploy/kubernetes/kafka.yaml"), "\n---\n") {
-		require.NoError(t, yaml.Unmarshal([]byte(document), &example))
-	}
-	sidecar, broker := example.Spec.Template.Spec.Sidecars[0], example.Spec.Template.Spec.Containers[0]
-	settings := load(t, example.Data["tiercel.properties"], sidecar.environ()...)
+	require.Positive(t, selectors)
 
-	require.Equal(t, "Always", sidecar.RestartPolicy)
-	require.True(t, strings.HasPrefix(settings.Listen, "127.0.0.1:"))
-	require.Contains(t, broker.environ(), "KAFKA_RSM_CONFIG_ADDRESS="+settings.Listen)
-	for path, probe := range map[string]probe{"/readyz": sidecar.Startup, "/healthz": sidecar.Liveness} {
-		require.Equal(t, path, probe.Get.Path)
-		require.Equal(t, ":"+probe.Get.Port, settings.MetricsListen, "a probe comes to the pod's address")
+	unit := loadSettings(t, checkedIn(t, "deploy/systemd/tiercel.properties"))
+	require.Contains(t, checkedIn(t, path), fmt.Sprintf("targets: [%q]", unit.MetricsListen))
+	keptPort := captures(`port_name\]\s+regex: (\S+)\s+action: keep`, checkedIn(t, path))
+	require.Len(t, keptPort, 1)
+	for _, name := range []string{"kafka.yaml", "shared.yaml"} {
+		m := readManifest(t, name)
+		scraped := port{keptPort[0], strings.TrimPrefix(m.settings(t).MetricsListen, ":")}
+		require.Contains(t, m.tiercel().Ports, scraped, name)
 	}
-	for _, volume := range broker.Mounts {
-		require.Contains(t, sidecar.Mounts, mount{volume.Name, volume.Path, true})
-		require.Contains(t, settings.SegmentRoots, volume.Path)
-	}
-	require.True(t, slices.ContainsFunc(sidecar.Mounts, func(m mount) bool { return !m.ReadOnly && strings.HasPrefix(settings.DataDir, m.Path) }))
 }
