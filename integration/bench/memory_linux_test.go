@@ -151,7 +151,7 @@ func compressedLoads() []memoryLoad {
 		{"gzip_200", appending(200, 200, codes.OK, bomb(batch.Gzip, 255))},
 		{"zstd_widest_window_50", appending(50, 50, codes.OK, bomb(batch.Zstd, 255, zstd.WithWindowSize(128*mib)))},
 		{"lz4_200", appending(200, 200, codes.OK, bomb(batch.LZ4, 200))},
-		{"snappy_200", appending(200, 200, codes.OK, bomb(batch.Snappy, 20))},
+		{"snappy_200", appending(200, 200, codes.OK, bomb(batch.Snappy, 19))},
 		{"search_local_3", searching(3, false)},
 		{"search_remote_3", searching(3, true)},
 		{"search_local_100", searching(100, false)},

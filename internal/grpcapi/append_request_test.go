@@ -57,8 +57,8 @@ func TestPackedRecordsAreThoseThatProtobufDecodes(t *testing.T) {
 			}
 			wantRecords = append(wantRecords, record)
 		}
-		batches := plan.Encode()
-		require.LessOrEqual(t, int64(cap(batches)), plan.MemoryBytes())
+		batches := plan.Encode(nil)
+		require.LessOrEqual(t, int64(len(batches)), plan.BatchBytes())
 		for len(batches) > 0 {
 			h, err := batch.Verify(batches)
 			require.NoError(t, err)

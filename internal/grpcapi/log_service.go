@@ -55,7 +55,12 @@ func (s logService) batchesToAppend(call *call, request *pb.AppendRequest) ([]by
 	if err != nil {
 		return nil, err
 	}
-	return plan.Encode(), nil
+	buffer, free, err := newBuffer(plan.BatchBytes())
+	if err != nil {
+		return nil, err
+	}
+	call.atEnd(free)
+	return plan.Encode(buffer[:0]), nil
 }
 
 func (s logService) ListOffsets(ctx context.Context, request *pb.ListOffsetsRequest) (*pb.ListOffsetsResponse, error) {

@@ -6,13 +6,13 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/encoding"
-	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/tiercel/tiercel/internal/errkind"
@@ -25,13 +25,7 @@ const (
 	readStepBytes = 2 << 20
 	// pollCheckInterval is how often a long poll checks whether others need its memory.
 	pollCheckInterval = 500 * time.Millisecond
-	// maxPooledBytes is the largest request whose buffer is used again.
-	maxPooledBytes = 2 << 20
 )
-
-// requestBuffers has a size just over 1 MiB, for a batch of the default maximum size.
-var requestBuffers = mem.NewTieredBufferPool(1<<10, 4<<10, 20<<10, 64<<10, 128<<10, 256<<10, 512<<10,
-	1<<20+64<<10, maxPooledBytes)
 
 // transportStream is the part of grpc-go's own stream that gives the raw bytes of
 // a call. The public RecvMsg reads a whole message before anyone can learn its
@@ -82,7 +76,7 @@ func (s *Server) newCall(ctx context.Context, stream grpc.ServerStream, info *gr
 
 func (c *call) Context() context.Context { return c.ctx }
 
-// atEnd runs cleanup when the handler has returned, or now if it already has.
+// atEnd runs cleanup when the handler has returned, or now if it already has. Later cleanups run first.
 func (c *call) atEnd(cleanup func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -97,9 +91,11 @@ func (c *call) end() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.ended = true
-	for _, cleanup := range c.cleanups {
+	for _, cleanup := range slices.Backward(c.cleanups) {
 		cleanup()
 	}
+	// A stopped timer can keep the call alive for a while, and must not keep its buffers too.
+	c.cleanups, c.records = nil, nil
 }
 
 // RecvMsg reads and decodes the next message. The memory of the decoded message
@@ -183,8 +179,12 @@ func (c *call) receive(h messageHeader, head []byte, message proto.Message) erro
 		}
 		c.unreserved = 0
 	}
-	buffer := newRequestBuffer(h.size)
-	free := func() { freeRequestBuffer(buffer); release() }
+	wire, freeWire, err := newBuffer(h.size)
+	if err != nil {
+		release()
+		return err
+	}
+	free := func() { freeWire(); release() }
 	request, isAppend := message.(*pb.AppendRequest)
 	if isAppend {
 		c.atEnd(free) // The request points into the buffer.
@@ -192,8 +192,7 @@ func (c *call) receive(h messageHeader, head []byte, message proto.Message) erro
 		defer free()
 	}
 
-	wire := *buffer
-	err := c.readBody(wire[copy(wire, head):])
+	err = c.readBody(wire[copy(wire, head):])
 	if err == nil && h.compressed {
 		wire, err = c.decompress(wire)
 	}
@@ -208,19 +207,6 @@ func (c *call) receive(h messageHeader, head []byte, message proto.Message) erro
 		c.records = wire
 	}
 	return err
-}
-
-func newRequestBuffer(size int64) *[]byte {
-	if size > maxPooledBytes {
-		return new(make([]byte, size))
-	}
-	return requestBuffers.Get(int(size))
-}
-
-func freeRequestBuffer(buffer *[]byte) {
-	if len(*buffer) <= maxPooledBytes {
-		requestBuffers.Put(buffer)
-	}
 }
 
 func (c *call) reserve(pool *limit.Pool, n int64) (release func(), err error) {

@@ -78,8 +78,10 @@ func (c *elementCount) add(wire []byte, message protoreflect.MessageDescriptor) 
 			c.elements, c.bytes = c.elements+1, c.bytes+mapEntryBytes
 		case declared.IsPacked():
 			c.elements, c.bytes = c.elements+int64(len(f.value)), c.bytes+8*int64(len(f.value))
-		default:
+		case declared.IsList():
 			c.elements, c.bytes = c.elements+1, c.bytes+listEntryBytes
+		default:
+			c.elements++ // A single message that is sent again is merged into the first.
 		}
 		if c.elements > maxElements {
 			return errkind.Invalid.Errorf("%s has too many entries: the limit for a whole request is %d",

@@ -87,9 +87,11 @@ func AppendBytes(batches []byte) (n int64) {
 	}
 }
 
-// Encode returns the batches, one after another.
-func (p Plan) Encode() []byte {
-	batches := make([]byte, 0, p.bytes)
+// BatchBytes is the most that Encode appends.
+func (p Plan) BatchBytes() int64 { return p.bytes }
+
+// Encode appends the batches, one after another.
+func (p Plan) Encode(batches []byte) []byte {
 	records := make([]batch.Record, 0, p.fullest.records)
 	headers := make([]batch.RecordHeader, 0, p.fullest.headers)
 	var current filling

@@ -15,12 +15,15 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/encoding/gzip"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/tiercel/tiercel/internal/auth"
+	"github.com/tiercel/tiercel/internal/testenv/testcerts"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -227,4 +230,21 @@ func TestALongPollAnswersEarlyWhenAnotherFetchWaitsForItsMemory(t *testing.T) {
 	require.NoError(t, <-outcomes)
 	cancel()
 	requireCode(t, codes.Canceled, <-outcomes)
+}
+
+func TestACallWithoutACertificateIsRefusedBeforeItsRequestIsRead(t *testing.T) {
+	authority := testcerts.NewAuthority(t)
+	cert, key := authority.IssueServer(t)
+	r := newRig(t, "tls.cert.file="+cert, "tls.key.file="+key, "tls.client.ca.file="+authority.File)
+	r.damaged = true // The final check's client has no certificate.
+	settings, err := auth.ClientTLS(auth.ClientFiles{CAFile: authority.File})
+	require.NoError(t, err)
+	conn, err := grpc.NewClient(r.address, grpc.WithTransportCredentials(credentials.NewTLS(settings)))
+	require.NoError(t, err)
+	defer conn.Close()
+	// No request is ever sent, so a sidecar that read first would never answer.
+	stream, err := conn.NewStream(r.ctx, &grpc.StreamDesc{ClientStreams: true}, pb.LogService_Append_FullMethodName)
+	require.NoError(t, err)
+	requireCode(t, codes.Unauthenticated, stream.RecvMsg(&pb.AppendResponse{}))
+	require.NoError(t, errOf(healthpb.NewHealthClient(conn).Check(r.ctx, &healthpb.HealthCheckRequest{})))
 }

@@ -9,6 +9,7 @@ import (
 	"io"
 	"math/bits"
 	"sync"
+	"weak"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
@@ -19,7 +20,9 @@ import (
 // A decoder's window is the unpacked data that it must keep, because later data
 // may refer back to it. Windows are rounded up to a power of two.
 const (
-	minWindowBytes = 64 << 10
+	minWindowBytes    = 64 << 10
+	smallWindowBytes  = 512 << 10
+	mediumWindowBytes = 8 << 20
 	// maxWindowBytes is also the limit of the zstd library that Kafka uses.
 	maxWindowBytes = 128 << 20
 	// decoderOverheadBytes covers a decoder's tables and small buffers.
@@ -35,8 +38,13 @@ var (
 	largeDecoder   = semaphore.NewWeighted(1)
 )
 
-// idleDecoders has a pool for each codec and each size of window.
-var idleDecoders [Zstd + 1][32]sync.Pool
+// Idle decoders are kept by codec and by size of window. A sync.Pool may keep one
+// for each processor, so the large ones are kept singly, until the next collection.
+var (
+	idleDecoders [Zstd + 1][32]sync.Pool
+	// idleLargeDecoders is used only by the holder of largeDecoder.
+	idleLargeDecoders [Zstd + 1][32]weak.Pointer[decoder]
+)
 
 // windowError says that the data needs a window of this many bytes.
 type windowError int64
@@ -66,13 +74,20 @@ func (c Codec) scan(packed []byte, read func(*stream) error) error {
 func (c Codec) scanWithWindow(packed []byte, windowLog int, read func(*stream) error) error {
 	window := int64(1) << windowLog
 	defer c.reserveDecoder(window)()
-	pool := &idleDecoders[c][windowLog]
-	d, _ := pool.Get().(*decoder)
+	var d *decoder
+	if window > mediumWindowBytes {
+		idle := &idleLargeDecoders[c][windowLog]
+		d = idle.Value()
+		defer func() { *idle = weak.Make(d) }()
+	} else {
+		idle := &idleDecoders[c][windowLog]
+		d, _ = idle.Get().(*decoder)
+		defer func() { idle.Put(d) }()
+	}
 	if d == nil {
 		d = &decoder{codec: c, window: window}
 		d.output = bufio.NewReaderSize(d, readBufferBytes)
 	}
-	defer pool.Put(d)
 	defer d.close()
 	if err := d.open(packed); err != nil {
 		return d.explain(err)
@@ -91,9 +106,9 @@ func (c Codec) reserveDecoder(window int64) (release func()) {
 	if c == LZ4 {
 		weight += window // It keeps a block both packed and unpacked.
 	}
-	if window <= 512<<10 {
+	if window <= smallWindowBytes {
 		group = smallDecoders
-	} else if window > 8<<20 {
+	} else if window > mediumWindowBytes {
 		group, weight = largeDecoder, 1
 	}
 	_ = group.Acquire(context.Background(), weight) // This fails only when the context ends.
