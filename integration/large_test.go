@@ -29,8 +29,13 @@ const (
 
 func valueAt(offset int64) []byte { return testlog.Value(0, offset, valueBytes, false) }
 
-func (s *sidecar) fetch(t *testing.T, topic string, offset, maxBytes int64) (records []testlog.Record, size int, failure *pb.PartitionError) {
-	stream, err := s.Fetch(t.Context(), &pb.FetchRequest{Partitions: []*pb.FetchPartition{{Topic: topic, Offset: offset}}, MaxBytes: maxBytes})
+func (s *sidecar) fetch(
+	t *testing.T,
+	topic string,
+	offset, maxBytes int64,
+) (records []testlog.Record, size int, failure *pb.PartitionError) {
+	stream, err := s.Fetch(t.Context(),
+		&pb.FetchRequest{Partitions: []*pb.FetchPartition{{Topic: topic, Offset: offset}}, MaxBytes: maxBytes})
 	require.NoError(t, err)
 	var batches []byte
 	for {
@@ -63,7 +68,8 @@ func requireSameBytes(t *testing.T, a, b io.Reader) {
 		n, leftErr := io.ReadFull(a, left)
 		m, rightErr := io.ReadFull(b, right)
 		require.True(t, bytes.Equal(left[:n], right[:m]), "they differ after position %d", position)
-		if require.Equal(t, leftErr, rightErr); leftErr != nil {
+		require.Equal(t, leftErr, rightErr)
+		if leftErr != nil {
 			return
 		}
 	}
@@ -79,7 +85,11 @@ func TestLargeSegmentGoesToMinIOAndComesBack(t *testing.T) {
 	batchBytes := int64(len(testlog.Batch(0, 0, 0, valueAt(0))))
 	inSegment := segmentBytes / batchBytes
 	for offset := range inSegment + 5 {
-		request := &pb.AppendRequest{Topic: "big", Batches: testlog.Batch(0, 0, testlog.FirstTimestamp+offset, valueAt(offset)), ExpectedBaseOffset: &offset}
+		request := &pb.AppendRequest{
+			Topic:              "big",
+			Batches:            testlog.Batch(0, 0, testlog.FirstTimestamp+offset, valueAt(offset)),
+			ExpectedBaseOffset: &offset,
+		}
 		if offset < inSegment {
 			request.Durability = pb.Durability_DURABILITY_BUFFERED
 		}
@@ -102,25 +112,31 @@ func TestLargeSegmentGoesToMinIOAndComesBack(t *testing.T) {
 	assert.FileExists(t, local+".index64")
 	file, err := os.Open(local + ".log")
 	require.NoError(t, err)
-	object, err := s3.Client(t).GetObject(ctx, s3.Bucket, "cluster/big/"+id.TopicId+"/0/"+id.Id+"/segment.log", minio.GetObjectOptions{})
+	object, err := s3.Client(t).GetObject(ctx, s3.Bucket, "cluster/big/"+id.TopicId+"/0/"+id.Id+"/segment.log",
+		minio.GetObjectOptions{})
 	require.NoError(t, err)
 	requireSameBytes(t, file, object)
 	require.NoError(t, errors.Join(file.Close(), object.Close()))
 
-	_, err = s.AlterConfigs(ctx, &pb.AlterConfigsRequest{Topic: "big", Set: map[string]string{"local.retention.bytes": "0"}})
+	_, err = s.AlterConfigs(ctx,
+		&pb.AlterConfigsRequest{Topic: "big", Set: map[string]string{"local.retention.bytes": "0"}})
 	require.NoError(t, err)
-	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.NoFileExists(t, local+".log") }, 5*time.Minute, 100*time.Millisecond)
+	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.NoFileExists(t, local+".log") }, 5*time.Minute,
+		100*time.Millisecond)
 	s.kill()
 	s = startSidecar(t, s3, dataDir, settings...)
 
-	for _, offset := range []int64{0, 1<<31/batchBytes - 1, 1<<31/batchBytes + 1, 1<<32/batchBytes - 1, 1<<32/batchBytes + 1, inSegment - 2} {
+	at2GiB, at4GiB := 1<<31/batchBytes, 1<<32/batchBytes
+	for _, offset := range []int64{0, at2GiB - 1, at2GiB + 1, at4GiB - 1, at4GiB + 1, inSegment - 2} {
 		s.requireRecords(t, "big", offset, 1<<20, 4)
-		reply, err := s.ListOffsets(ctx, &pb.ListOffsetsRequest{Topic: "big", TimestampMs: new(testlog.FirstTimestamp + offset)})
+		reply, err := s.ListOffsets(ctx,
+			&pb.ListOffsetsRequest{Topic: "big", TimestampMs: new(testlog.FirstTimestamp + offset)})
 		require.NoError(t, err)
 		assert.Equal(t, []int64{offset, inSegment}, []int64{reply.GetOffset(), reply.LocalLogStartOffset})
 	}
 	assert.Equal(t, int(fetchCap/batchBytes*batchBytes), s.requireRecords(t, "big", 1<<32/batchBytes-100, 1<<30, 1))
-	stream, err := s.ReadSegment(ctx, &pb.ReadSegmentRequest{SegmentId: id, StartPosition: 1 << 32, Length: new(int64(1 << 30))})
+	stream, err := s.ReadSegment(ctx,
+		&pb.ReadSegmentRequest{SegmentId: id, StartPosition: 1 << 32, Length: new(int64(1 << 30))})
 	var last *pb.ReadSegmentResponse
 	for err == nil && (last == nil || last.NextPosition == nil) {
 		last, err = stream.Recv()
@@ -128,14 +144,16 @@ func TestLargeSegmentGoesToMinIOAndComesBack(t *testing.T) {
 	require.NoError(t, err)
 	assert.EqualValues(t, 1<<32+fetchCap, last.GetNextPosition())
 
-	_, err = s.GetSegment(metadata.AppendToOutgoingContext(ctx, "tiercel-max-segment-bytes", "2147483647"), &pb.GetSegmentRequest{SegmentId: id})
+	_, err = s.GetSegment(metadata.AppendToOutgoingContext(ctx, "tiercel-max-segment-bytes", "2147483647"),
+		&pb.GetSegmentRequest{SegmentId: id})
 	assert.Equal(t, codes.FailedPrecondition, status.Code(err))
 	_, _, failure := s.fetch(t, "big", inSegment+6, 0)
 	assert.EqualValues(t, codes.OutOfRange, failure.GetCode())
 
 	foreign := filepath.Join(roots, "foreign-0", "00000000000000007000.log")
 	require.NoError(t, os.MkdirAll(filepath.Dir(foreign), 0o700))
-	require.NoError(t, os.WriteFile(foreign, testlog.Log{Start: 7000, Batches: 100, ValueSize: valueBytes}.Bytes(), 0o600))
+	require.NoError(t,
+		os.WriteFile(foreign, testlog.Log{Start: 7000, Batches: 100, ValueSize: valueBytes}.Bytes(), 0o600))
 	copying, err := s.CopySegment(ctx, &pb.CopySegmentRequest{LogPath: foreign})
 	for err == nil {
 		_, err = copying.Recv()

@@ -20,7 +20,7 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// sidecar is a tiercel process, and a client with gRPC's default limits.
+// sidecar is a running tiercel process, with a client that keeps gRPC's default limits on message size.
 type sidecar struct {
 	pb.SegmentServiceClient
 	pb.LogServiceClient
@@ -35,7 +35,8 @@ var servingLine = regexp.MustCompile(`msg=serving address=(\S+)`)
 func serveCommand(t *testing.T, s3 testenv.S3, dataDir string, settings ...string) *exec.Cmd {
 	args := []string{"serve"}
 	for _, setting := range append([]string{
-		"listen=127.0.0.1:0", "data.dir=" + dataDir, "store.url=s3://" + s3.Bucket + "/cluster", "store.endpoint=" + s3.Endpoint,
+		"listen=127.0.0.1:0", "data.dir=" + dataDir,
+		"store.url=s3://" + s3.Bucket + "/cluster", "store.endpoint=" + s3.Endpoint,
 		"remote.log.manager.task.interval.ms=500",
 	}, settings...) {
 		args = append(args, "--set", setting)
@@ -76,11 +77,13 @@ func startSidecar(t *testing.T, s3 testenv.S3, dataDir string, settings ...strin
 	conn, err := grpc.NewClient(s.address, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	s.SegmentServiceClient, s.LogServiceClient, s.AdminServiceClient = pb.NewSegmentServiceClient(conn), pb.NewLogServiceClient(conn), pb.NewAdminServiceClient(conn)
+	s.SegmentServiceClient = pb.NewSegmentServiceClient(conn)
+	s.LogServiceClient = pb.NewLogServiceClient(conn)
+	s.AdminServiceClient = pb.NewAdminServiceClient(conn)
 	return s
 }
 
-// peakRSS is in MiB, and says "unknown" where there is no /proc.
+// peakRSS returns the peak resident memory in MiB, or "unknown" on a system without /proc.
 func (s *sidecar) peakRSS() string {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.process.Pid))
 	if match := regexp.MustCompile(`VmHWM:\s*(\d+) kB`).FindSubmatch(status); match != nil {

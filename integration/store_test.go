@@ -56,7 +56,12 @@ func TestAKilledCopySendsOnlyThePartsInFlightAgain(t *testing.T) {
 		path := filepath.Join(roots, "t-0", "00000000000000000000.log")
 		require.NoError(t, os.Mkdir(filepath.Dir(path), 0o700))
 		require.NoError(t, os.WriteFile(path, testlog.Log{Batches: 100, ValueSize: valueBytes}.Bytes(), 0o600))
-		settings := []string{"segment.roots=" + roots, "store.driver=" + driver, "store.upload.part.bytes=5MiB", "store.stall.timeout.ms=600000"}
+		settings := []string{
+			"segment.roots=" + roots,
+			"store.driver=" + driver,
+			"store.upload.part.bytes=5MiB",
+			"store.stall.timeout.ms=600000",
+		}
 		proxy.SetHook(func(r testenv.Request) testenv.Fault {
 			number, _ := strconv.Atoi(r.HTTP.URL.Query().Get("partNumber"))
 			return testenv.Fault{Stall: number == 2 || number == 5, After: 1000}

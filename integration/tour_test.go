@@ -17,9 +17,11 @@ import (
 	"github.com/tiercel/tiercel/internal/testenv"
 )
 
-// settle is the pause that a person makes between two blocks: until a sidecar
-// that is running answers, and has nothing left to copy.
-const settle = `until [ -z "$(jobs -r)" ] || tiercel status 2>/dev/null | grep -q 'up to date'; do sleep 0.1; done` + "\n"
+// awaitTiering is run after each of the README's blocks, where a person would pause. If a sidecar is running, it
+// waits until that answers and has nothing left to copy.
+const awaitTiering = `until [ -z "$(jobs -r)" ] || tiercel status 2>/dev/null | grep -q 'up to date'
+do sleep 0.1; done
+`
 
 func TestTheTourInTheReadme(t *testing.T) {
 	t.Parallel()
@@ -27,7 +29,7 @@ func TestTheTourInTheReadme(t *testing.T) {
 	require.NoError(t, err)
 	script := "set -euo pipefail\n"
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(readme, -1) {
-		script += string(block[1]) + settle
+		script += string(block[1]) + awaitTiering
 	}
 	// Another port stands in for the default one, on which a real sidecar may be running.
 	address := testenv.ReserveAddress(t)
@@ -46,7 +48,9 @@ func TestTheTourInTheReadme(t *testing.T) {
 		_ = syscall.Kill(-shell.Process.Pid, syscall.SIGKILL)
 	}
 	require.NoError(t, err, "%s", output)
-	for _, want := range []string{"shares the local disk", `"endOffset": "2"`, "\none\ntwo\nthree\n", "s3://" + s3.Bucket + "/tour", "20480\n"} {
+	for _, want := range []string{
+		"shares the local disk", `"endOffset": "2"`, "\none\ntwo\nthree\n", "s3://" + s3.Bucket + "/tour", "20480\n",
+	} {
 		assert.Contains(t, string(output), want)
 	}
 	assert.Equal(t, 1+2, strings.Count(string(output), "COPY_SEGMENT_FINISHED"), "%s", output)

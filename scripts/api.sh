@@ -8,9 +8,10 @@ baseline=integration/release/testdata/api
 apidiff=$(go tool -modfile=tools/go.mod -n apidiff)
 module=$(go list -m)
 
-# Those that are meant for other modules.
+# Prints the packages that other modules can import.
 public_packages() {
-	go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -Ev '/(internal|integration)(/|$)'
+	go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... |
+		grep -Ev '/(internal|integration)(/|$)'
 }
 
 case ${1:-} in
@@ -18,7 +19,8 @@ check)
 	buf breaking --against "$baseline/proto.binpb"
 	broken=
 	for file in "$baseline"/*.export; do
-		# The first line is the import path. apidiff exits with 0 whatever it finds.
+		# The file's first line is the import path. apidiff exits with 0 even when it finds
+		# a break, so its output decides.
 		package=$(head -n 1 "$file")
 		changes=$("$apidiff" -incompatible "$file" "$package")
 		if [ -n "$changes" ]; then

@@ -15,7 +15,7 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir "$stage/dist"
 
-# The licences of the linked modules ask to be passed on with the binary.
+# Prints the licences of the linked modules, which require that they ship with the binary.
 linked_licences() {
 	local module dir file
 	{
@@ -35,7 +35,8 @@ for platform in "${platforms[@]}"; do
 	export CGO_ENABLED=0 GOOS=${platform%/*} GOARCH=${platform#*/}
 	name=tiercel-$version-$GOOS-$GOARCH
 	echo "building $name"
-	go build -trimpath -ldflags "-s -w -X $(go list -m)/internal/version.release=$version" -o "$stage/$name/tiercel" ./cmd/tiercel
+	go build -trimpath -ldflags "-s -w -X $(go list -m)/internal/version.release=$version" \
+		-o "$stage/$name/tiercel" ./cmd/tiercel
 	linked_licences >"$stage/$name/THIRD_PARTY_LICENSES"
 	git ls-files -z LICENSE README.md docs deploy | tar -c --null -T - -f - | tar -x -C "$stage/$name" -f -
 	tar -czf "$stage/dist/$name.tar.gz" --owner=0 --group=0 --numeric-owner -C "$stage" "$name"
@@ -51,7 +52,7 @@ command -v sha256sum >/dev/null || sha256=(shasum -a 256)
 (cd "$stage/dist" && "${sha256[@]}" -- *) >"$stage/SHA256SUMS"
 mv "$stage/SHA256SUMS" "$stage/dist"
 
-# Only a whole release is ever in dist/.
+# dist/ is replaced last, so that a failed build never leaves half a release there.
 rm -rf dist
 mv "$stage/dist" dist
 cat dist/SHA256SUMS

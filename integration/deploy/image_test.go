@@ -56,5 +56,6 @@ func TestContextHasNoDataOrKeys(t *testing.T) {
 		writeFile(t, filepath.Join(clone, name), "", 0o600)
 	}
 	// .git/config is left out too, since a remote's URL can hold a password.
-	require.Equal(t, []string{".git/HEAD", ".git/refs/heads/main", "cmd/tiercel/main.go"}, copyContext(t, clone, t.TempDir()))
+	require.Equal(t, []string{".git/HEAD", ".git/refs/heads/main", "cmd/tiercel/main.go"},
+		copyContext(t, clone, t.TempDir()))
 }

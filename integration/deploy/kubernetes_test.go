@@ -80,6 +80,7 @@ func TestSchemaCheckFindsMistakes(t *testing.T) {
 		{"{name: tiercel-data, mountPath", "{name: tiercel-disk, mountPath", "no volume"},
 		{"tiercel-metrics, containerPort", "tiercel-http-metrics, containerPort", "15 characters"},
 	} {
-		require.ErrorContains(t, checkManifest(strings.Replace(manifest, mistake.right, mistake.wrong, 1)), mistake.message)
+		require.ErrorContains(t, checkManifest(strings.Replace(manifest, mistake.right, mistake.wrong, 1)),
+			mistake.message)
 	}
 }

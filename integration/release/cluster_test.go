@@ -157,7 +157,8 @@ func (s *sidecar) requireConsumes(binary, topic string, want []batch.Record) {
 	got := s.call(binary, "consume", "--topic", topic)
 	if got != lines.String() {
 		const beginning = `(?m)^(\w+ \d+) `
-		s.t.Fatalf("%s has other records\nwant %q\ngot  %q", topic, captures(beginning, lines.String()), captures(beginning, got))
+		s.t.Fatalf("%s has other records\nwant %q\ngot  %q", topic, captures(beginning, lines.String()),
+			captures(beginning, got))
 	}
 }
 

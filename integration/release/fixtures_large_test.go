@@ -181,8 +181,9 @@ func writeUnfinishedUpload(t *testing.T, dir string) unfinishedUpload {
 	log := encode(zeroRecord(0), zeroRecord(1), zeroRecord(2), zeroRecord(3))
 	request := brokerSegment(t, dir, brokerTopic, 0, log)
 	// The quota makes each part take seconds, so that the kill comes before the next part is complete.
-	s := start(t, noStore, filepath.Join(dir, "data"), "segment.roots="+dir, fmt.Sprint("store.upload.part.bytes=", partBytes),
-		"store.upload.concurrency=1", "remote.log.manager.copy.max.bytes.per.second=1MiB")
+	s := start(t, noStore, filepath.Join(dir, "data"), "segment.roots="+dir,
+		fmt.Sprint("store.upload.part.bytes=", partBytes), "store.upload.concurrency=1",
+		"remote.log.manager.copy.max.bytes.per.second=1MiB")
 	stream, err := s.CopySegment(t.Context(), request)
 	var progress *pb.CopySegmentResponse
 	for err == nil && progress.GetBytesDone() < partsSent*partBytes {

@@ -25,10 +25,10 @@ var writeFixtures = flag.String("write-fixtures", "", "first write the fixtures 
 
 const fixturesDir = "testdata/fixtures"
 
-// contents is a fixture's contents.json: what was put in. Digests are SHA-256.
+// contents is a fixture's contents.json, which says what the release stored. Its digests are SHA-256.
 type contents struct {
 	Segments []storedSegment
-	// Untiered is the hosted log's newest records.
+	// Untiered describes the hosted log's newest records, which are only on its disk.
 	Untiered                   span
 	LogStart, LocalStart       int64
 	Settings                   map[string]map[string]string // by topic, or "" for the sidecar
@@ -44,7 +44,7 @@ type storedSegment struct {
 	Records  span
 }
 
-// span is the records from Start up to, but without, End.
+// span describes the records from offset Start up to End, which is not included.
 type span struct {
 	Topic      string
 	Start, End int64
@@ -71,7 +71,7 @@ func (s storedSegment) metadata(t *testing.T) *pb.RemoteLogSegmentMetadata {
 	return m
 }
 
-// TestFixtures opens what each release wrote. When it fails, mend the code and not the fixture.
+// TestFixtures opens what each release wrote. When it fails, fix the code and not the fixture.
 func TestFixtures(t *testing.T) {
 	t.Parallel()
 	if *writeFixtures != "" {
@@ -107,20 +107,21 @@ type fixture struct {
 func (f fixture) path(name string) string { return filepath.Join(f.dir, name) }
 
 func (f fixture) start(dataDir string, settings ...string) *sidecar {
-	return start(f.t, noStore, dataDir, append(settings, "store.encryption.keyring="+f.path("test-only.keyring"), "segment.roots="+f.path("broker"))...)
+	return start(f.t, noStore, dataDir,
+		append(settings, "store.encryption.keyring="+f.path("test-only.keyring"), "segment.roots="+f.path("broker"))...)
 }
 
 func checkWhole(f fixture) {
-	t, doomed := f.t, f.UnfinishedDelete.metadata(f.t).RemoteLogSegmentId
+	t, deleting := f.t, f.UnfinishedDelete.metadata(f.t).RemoteLogSegmentId
 	// Only metadata.db knows of the unfinished work, which a read-only sidecar leaves as it is.
 	s := f.start(f.path("data"), "store.read.only=true")
-	listed, err := s.ListSegments(t.Context(), &pb.ListSegmentsRequest{Topic: doomed.Topic})
+	listed, err := s.ListSegments(t.Context(), &pb.ListSegmentsRequest{Topic: deleting.Topic})
 	require.NoError(t, err)
 	states := map[string]pb.RemoteLogSegmentState{}
 	for _, m := range listed.Segments {
 		states[m.RemoteLogSegmentId.Id] = m.State
 	}
-	require.Equal(t, pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_DELETE_SEGMENT_STARTED, states[doomed.Id])
+	require.Equal(t, pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_DELETE_SEGMENT_STARTED, states[deleting.Id])
 	require.Equal(t, pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_STARTED, states[f.UnfinishedCopy])
 	s.stop()
 
@@ -128,7 +129,8 @@ func checkWhole(f fixture) {
 	f.checkSegments(s, f.Segments...)
 	f.checkHostedLog(s)
 	await(t, func(c *assert.CollectT) {
-		require.NoFileExists(c, filepath.Join(f.path("data/remote"), doomed.Topic, doomed.TopicId, "0", doomed.Id, "segment.log"))
+		require.NoFileExists(c,
+			filepath.Join(f.path("data/remote"), deleting.Topic, deleting.TopicId, "0", deleting.Id, "segment.log"))
 	})
 	// The same file must still get the same id.
 	copied, err := s.copy(&pb.CopySegmentRequest{LogPath: f.path("broker/" + f.CopySource)})
@@ -146,7 +148,8 @@ func checkWithoutMetadata(f fixture) {
 func checkBucketAlone(f fixture) {
 	store := "store.url=file://" + f.path("data/remote")
 	f.checkSegments(f.start(f.t.TempDir(), store), append(f.Segments, f.UnfinishedDelete)...)
-	run(f.t, f.t.TempDir(), testenv.Binary(f.t), "verify", "--deep", "--set", store, "--set", "store.encryption.keyring="+f.path("test-only.keyring"))
+	run(f.t, f.t.TempDir(), testenv.Binary(f.t), "verify", "--deep", "--set", store, "--set",
+		"store.encryption.keyring="+f.path("test-only.keyring"))
 }
 
 func (f fixture) checkSegments(s *sidecar, segments ...storedSegment) {
@@ -171,7 +174,8 @@ func (f fixture) checkHostedLog(s *sidecar) {
 	s.checkRecords(f.Untiered)
 	offsets, err := s.ListOffsets(t.Context(), &pb.ListOffsetsRequest{Topic: topic})
 	require.NoError(t, err)
-	require.Equal(t, []int64{f.LogStart, f.LocalStart, f.Untiered.End}, []int64{offsets.LogStartOffset, offsets.LocalLogStartOffset, offsets.LogEndOffset})
+	require.Equal(t, []int64{f.LogStart, f.LocalStart, f.Untiered.End},
+		[]int64{offsets.LogStartOffset, offsets.LocalLogStartOffset, offsets.LogEndOffset})
 	for topic, want := range f.Settings {
 		described, err := s.DescribeConfigs(t.Context(), &pb.DescribeConfigsRequest{Topic: topic})
 		require.NoError(t, err)
@@ -182,13 +186,13 @@ func (f fixture) checkHostedLog(s *sidecar) {
 		require.Subset(t, got, want)
 	}
 
-	// The log is still this sidecar's to write and to tier.
+	// The sidecar must still own the log, so that it can append to it and tier it.
 	s.append(topic, noisyBatches(0, 1, 10))
 	s.roll(topic)
 	require.Equal(t, f.Untiered.Start, s.awaitSegment(topic, f.Untiered.End).StartOffset)
 }
 
-// checkRecords also seeks to the span's last record, by offset and by time.
+// checkRecords reads a span and compares it. It also seeks to the span's last record, by offset and by time.
 func (s *sidecar) checkRecords(want span) {
 	var records []batch.Record
 	for next := want.Start; next < want.End; {
@@ -221,7 +225,7 @@ func batchSize(t *testing.T, batches []byte) int64 {
 	return header.Size
 }
 
-// indexDigests has an entry for each index that the segment has.
+// indexDigests returns the digest of each index that the segment has, by the index's type.
 func (s *sidecar) indexDigests(id *pb.RemoteLogSegmentId) map[string]string {
 	digests := map[string]string{}
 	for kind := pb.IndexType(1); pb.IndexType_name[int32(kind)] != ""; kind++ {

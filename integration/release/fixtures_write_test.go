@@ -22,8 +22,8 @@ const (
 	segmentRecords           = 12
 )
 
-// fixtureWriter has the sidecar under test write a fixture. The store is the
-// default one, since metadata.db is rebuilt when any other moves.
+// fixtureWriter makes the sidecar under test write a fixture. It uses the default store, inside the data directory.
+// Any other store would have a new URL in each copy of the fixture, and the sidecar would then rebuild metadata.db.
 type fixtureWriter struct {
 	fixture
 	s    *sidecar
@@ -54,7 +54,7 @@ func writeFixture(t *testing.T, to string) {
 	var last storedSegment
 	for _, coding := range []struct {
 		name string
-		// Where it costs no space, a segment has several chunks.
+		// A compressed segment gets values large enough for several chunks, since they take no space.
 		valueBytes int
 		settings   []string
 	}{
@@ -74,7 +74,9 @@ func writeFixture(t *testing.T, to string) {
 	untiered := w.records(hostedTopic, 300)
 	w.s.append(hostedTopic, encode(untiered...))
 	w.Untiered, w.LocalStart = spanOf(hostedTopic, untiered), last.Records.Start
-	w.Settings[hostedTopic]["local.retention.bytes"] = fmt.Sprint(int(last.metadata(t).SegmentSizeInBytes) + len(encode(untiered...)))
+	w.Settings[hostedTopic]["local.retention.bytes"] = fmt.Sprint(
+		int(last.metadata(t).SegmentSizeInBytes) + len(encode(untiered...)),
+	)
 	w.s.alter(hostedTopic, w.Settings[hostedTopic])
 	w.s.awaitLocalStart(hostedTopic, w.LocalStart)
 	w.leaveWorkUnfinished()
@@ -99,7 +101,7 @@ func (w *fixtureWriter) restart(settings ...string) {
 	w.s = start(w.t, noStore, w.path("data"), append(settings, "segment.roots="+w.path("broker"))...)
 }
 
-// records returns a topic's next segment.
+// records returns the records of a topic's next segment.
 func (w *fixtureWriter) records(topic string, valueBytes int) (records []batch.Record) {
 	for range segmentRecords {
 		offset := w.next[topic]
@@ -113,12 +115,24 @@ func (w *fixtureWriter) records(topic string, valueBytes int) (records []batch.R
 	return records
 }
 
-func (w *fixtureWriter) describe(coding string, m *pb.RemoteLogSegmentMetadata, log []byte, records []batch.Record) storedSegment {
+func (w *fixtureWriter) describe(
+	coding string,
+	m *pb.RemoteLogSegmentMetadata,
+	log []byte,
+	records []batch.Record,
+) storedSegment {
 	text, err := protojson.Marshal(m)
 	require.NoError(w.t, err)
-	return storedSegment{Coding: coding, Metadata: text, Log: digest(log), Records: spanOf(m.RemoteLogSegmentId.Topic, records), Indexes: map[string]string{}}
+	return storedSegment{
+		Coding:   coding,
+		Metadata: text,
+		Log:      digest(log),
+		Records:  spanOf(m.RemoteLogSegmentId.Topic, records),
+		Indexes:  map[string]string{},
+	}
 }
 
+// host appends a segment to the hosted log, and waits until it is tiered.
 func (w *fixtureWriter) host(coding string, valueBytes int) storedSegment {
 	records := w.records(hostedTopic, valueBytes)
 	w.s.append(hostedTopic, encode(records...))
@@ -132,18 +146,24 @@ func (w *fixtureWriter) host(coding string, valueBytes int) storedSegment {
 	return stored
 }
 
-// handIn copies a segment with an index of every type. Only the leader epochs mean anything to the sidecar.
+// handIn copies a broker's segment with an index of every type. The sidecar parses only the leader epochs, so the
+// other indexes are random bytes.
 func (w *fixtureWriter) handIn(coding string, valueBytes int) storedSegment {
 	records := w.records(brokerTopic, valueBytes)
 	log, base := encode(records...), records[0].Offset
 	request, digests := brokerSegment(w.t, w.path("broker"), brokerTopic, base, log), map[string]string{}
-	request.Metadata = &pb.RemoteLogSegmentMetadata{BrokerId: 7, CustomMetadata: []byte(coding), SegmentLeaderEpochs: map[int32]int64{3: base}}
+	request.Metadata = &pb.RemoteLogSegmentMetadata{
+		BrokerId:            7,
+		CustomMetadata:      []byte(coding),
+		SegmentLeaderEpochs: map[int32]int64{3: base},
+	}
 	for kind := pb.IndexType(1); pb.IndexType_name[int32(kind)] != ""; kind++ {
 		data := noise(int(base)+int(kind), 96)
 		if kind == pb.IndexType_INDEX_TYPE_LEADER_EPOCH {
 			data = []byte("0\n1\n3 0\n")
 		}
-		request.Indexes = append(request.Indexes, &pb.SegmentIndex{Type: kind, Source: &pb.SegmentIndex_Data{Data: data}})
+		request.Indexes = append(request.Indexes,
+			&pb.SegmentIndex{Type: kind, Source: &pb.SegmentIndex_Data{Data: data}})
 		digests[kind.String()] = digest(data)
 	}
 	m, err := w.s.copy(request)
@@ -154,7 +174,7 @@ func (w *fixtureWriter) handIn(coding string, valueBytes int) storedSegment {
 	return stored
 }
 
-// leaveWorkUnfinished takes the store away, asks for a delete and a copy, and stops the sidecar.
+// leaveWorkUnfinished makes the store unusable, asks for a delete and a copy, and stops the sidecar.
 func (w *fixtureWriter) leaveWorkUnfinished() {
 	t, store, away := w.t, w.path("data/remote"), w.path("away")
 	w.UnfinishedDelete = w.handIn("encrypted", 10)
@@ -168,7 +188,8 @@ func (w *fixtureWriter) leaveWorkUnfinished() {
 
 	require.NoError(t, os.Rename(store, away))
 	require.NoError(t, os.WriteFile(store, nil, 0o600))
-	_, err := w.s.DeleteSegment(t.Context(), &pb.DeleteSegmentRequest{SegmentId: w.UnfinishedDelete.metadata(t).RemoteLogSegmentId})
+	_, err := w.s.DeleteSegment(t.Context(),
+		&pb.DeleteSegmentRequest{SegmentId: w.UnfinishedDelete.metadata(t).RemoteLogSegmentId})
 	require.NoError(t, err)
 	_, err = w.s.copy(request)
 	require.Error(t, err)

@@ -10,9 +10,9 @@ import (
 	"github.com/tiercel/tiercel/internal/testenv"
 )
 
-// importer builds a program of testdata/importers as a module of its own. It
-// returns the module's directory, and the packages that were linked.
-func importer(t *testing.T, name string) (dir, packages string) {
+// buildImporter builds a program of testdata/importers as a module of its own. It returns the module's directory,
+// and the list of packages that were linked.
+func buildImporter(t *testing.T, name string) (dir, packages string) {
 	const module = "github.com/tiercel/tiercel"
 	dir = t.TempDir()
 	require.NoError(t, os.CopyFS(dir, os.DirFS(filepath.Join("testdata", "importers", name))))
@@ -28,13 +28,13 @@ func TestLargeImportFromAnotherModule(t *testing.T) {
 		t.Skip("builds other modules")
 	}
 	t.Run("localog", func(t *testing.T) {
-		dir, packages := importer(t, "locallog")
+		dir, packages := buildImporter(t, "locallog")
 		require.Equal(t, "hello\n", run(t, dir, "./program", filepath.Join(dir, "events-0")))
 		require.Contains(t, packages, "tiercel/localog\n")
 		require.NotRegexp(t, `grpc|protobuf|aws|minio|bbolt|prometheus|net/http`, packages)
 	})
 	t.Run("the generated client", func(t *testing.T) {
-		dir, packages := importer(t, "client")
+		dir, packages := buildImporter(t, "client")
 		require.Equal(t, "1\n", run(t, dir, "./program", start(t, noStore, t.TempDir()).target))
 		require.NotRegexp(t, `aws|minio|bbolt|prometheus`, packages)
 	})

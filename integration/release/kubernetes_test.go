@@ -226,7 +226,8 @@ func TestSharedPodServesOnlyItsBrokersAndOperators(t *testing.T) {
 	}
 	output, err := callAs("kafka", upload...)
 	require.NoError(t, err, output)
-	output, err = callAs("tiercel-admin", "configs", "--broker-defaults", "--alter", "--add-config", "fetch.max.bytes=8MiB")
+	output, err = callAs("tiercel-admin", "configs", "--broker-defaults", "--alter", "--add-config",
+		"fetch.max.bytes=8MiB")
 	require.NoError(t, err, output)
 	p.requireVerifies()
 }

@@ -24,12 +24,14 @@ func TestMetricsFollowTheWork(t *testing.T) {
 	store, proxy, settings := behindProxy(t)
 	root, keyring := t.TempDir(), filepath.Join(t.TempDir(), "keyring")
 	run(t, root, testenv.Binary(t), "keyring", "init", keyring)
-	s := start(t, store, t.TempDir(), append(settings, "metrics.listen=127.0.0.1:0", "segment.roots="+root, "fetch.max.bytes=25000",
-		"store.encryption.keyring="+keyring, "logging.level=debug", "ssl.key.password="+password, "cache.read.ahead.bytes=0")...)
+	settings = append(settings, "metrics.listen=127.0.0.1:0", "segment.roots="+root, "fetch.max.bytes=25000",
+		"store.encryption.keyring="+keyring, "logging.level=debug", "ssl.key.password="+password,
+		"cache.read.ahead.bytes=0")
+	s := start(t, store, t.TempDir(), settings...)
 	log := noisyBatches(0, 4, 10_000)
 	size := len(log)
 
-	// A broker's segments are copied, read past the cap, and deleted.
+	// A broker's segments are copied, read in more than one call because of fetch.max.bytes, and deleted.
 	var ids []*pb.RemoteLogSegmentId
 	for offset := int64(0); offset < 12; offset += 4 {
 		m, err := s.copy(brokerSegment(t, root, "broker", offset, noisyBatches(offset, 4, 10_000)))
@@ -94,7 +96,8 @@ func TestMetricsFollowTheWork(t *testing.T) {
 	await(t, func(c *assert.CollectT) {
 		now := s.scrape(c).values
 		for _, series := range []string{
-			`remote_copy_errors_total{topic="late"}`, `remote_copy_lag_seconds{topic="hosted"}`, `failing_partitions{topic="hosted"}`,
+			`remote_copy_errors_total{topic="late"}`, `remote_copy_lag_seconds{topic="hosted"}`,
+			`failing_partitions{topic="hosted"}`,
 			`remote_delete_errors_total{topic="broker"}`, `store_requests_total{operation="get",result="unavailable"}`,
 		} {
 			assert.Positive(c, now["tiercel_"+series], series)
@@ -145,7 +148,8 @@ func (s *sidecar) requireHealthy() {
 	require.Equal(s.t, 200, s.statusOf(s.t, "/healthz"))
 	require.Equal(s.t, 200, s.statusOf(s.t, "/readyz"))
 	for _, service := range []string{"liveness", "", "tiercel.v1.SegmentService"} {
-		reply, err := healthpb.NewHealthClient(s.conn).Check(s.t.Context(), &healthpb.HealthCheckRequest{Service: service})
+		reply, err := healthpb.NewHealthClient(s.conn).Check(s.t.Context(),
+			&healthpb.HealthCheckRequest{Service: service})
 		require.NoError(s.t, err)
 		require.Equal(s.t, healthpb.HealthCheckResponse_SERVING, reply.Status, service)
 	}
@@ -194,8 +198,10 @@ func TestLabelsAreBounded(t *testing.T) {
 	t.Parallel()
 	const labelled, topics = 200, 210
 	s := start(t, noStore, t.TempDir(), "metrics.listen=127.0.0.1:0", "remote.log.manager.task.interval.ms=30000")
-	// What does not exist takes no label.
-	_, err := s.read(&pb.RemoteLogSegmentId{Topic: "absent", TopicId: "dGllcmNlbC1maXh0dXJlcw", Id: "dGllcmNlbC1maXh0dXJlcw"})
+	// A topic or a method that does not exist must not become a label.
+	_, err := s.read(
+		&pb.RemoteLogSegmentId{Topic: "absent", TopicId: "dGllcmNlbC1maXh0dXJlcw", Id: "dGllcmNlbC1maXh0dXJlcw"},
+	)
 	require.Equal(t, codes.NotFound, status.Code(err))
 	require.Error(t, s.conn.Invoke(t.Context(), "/absent/Method", &pb.RollRequest{}, &pb.RollResponse{}))
 	record := noisyBatches(0, 1, 10)
@@ -208,7 +214,8 @@ func TestLabelsAreBounded(t *testing.T) {
 	for name, labels := range now.labels() {
 		for label := range labels {
 			if strings.HasPrefix(name, "tiercel_") {
-				assert.Contains(t, strings.Fields("topic dir tier medium reason operation result method code le version"), label, name)
+				assert.Contains(t,
+					strings.Fields("topic dir tier medium reason operation result method code le version"), label, name)
 			}
 		}
 	}

@@ -55,7 +55,8 @@ func dashboardQueries(t *testing.T) (queries []string) {
 // checkManual requires that docs/monitoring.md lists exactly the served metrics, each with its labels.
 func checkManual(t *testing.T, served scrape) {
 	manual := checkedIn(t, "docs/monitoring.md")
-	require.ElementsMatch(t, captures(`(?m)^# TYPE (tiercel_\w+)`, served.text), captures("(?m)^\\| `(tiercel_\\w+)", manual))
+	require.ElementsMatch(t, captures(`(?m)^# TYPE (tiercel_\w+)`, served.text),
+		captures("(?m)^\\| `(tiercel_\\w+)", manual))
 	for name, labels := range served.labels() {
 		delete(labels, "le")
 		name = regexp.MustCompile(`_(bucket|sum|count)$`).ReplaceAllString(name, "")
@@ -74,7 +75,8 @@ func checkQueries(t *testing.T, served scrape) {
 	labels := served.labels()
 	for _, path := range []string{"docs/monitoring.md", "deploy/grafana/tiercel.json", "deploy/prometheus/alerts.yml"} {
 		for _, name := range captures(metric, checkedIn(t, path)) {
-			assert.True(t, labels[name] != nil || strings.HasSuffix(path, ".md") && labels[name+"_bucket"] != nil, "%s names %s", path, name)
+			assert.True(t, labels[name] != nil || strings.HasSuffix(path, ".md") && labels[name+"_bucket"] != nil,
+				"%s names %s", path, name)
 		}
 	}
 	_, queries := alertRules(t)

@@ -48,7 +48,8 @@ func TestReleasedFlagsRemain(t *testing.T) {
 			}
 		}
 		if strings.Contains(help, prefix+" [command]") && prefix != "tiercel help" {
-			completions := run(t, "", slices.Concat([]string{testenv.Binary(t), "__complete"}, command, []string{""})...)
+			completions := run(t, "",
+				slices.Concat([]string{testenv.Binary(t), "__complete"}, command, []string{""})...)
 			for _, child := range captures(`(?m)^([a-z][\w-]*)\t`, completions) {
 				visit(append(slices.Clone(command), child)...)
 			}

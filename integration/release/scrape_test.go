@@ -28,7 +28,7 @@ func (s *sidecar) statusOf(t require.TestingT, path string) int {
 // scrape is one answer of /metrics.
 type scrape struct {
 	text string
-	// values has each series as it is printed: name{label="value"}.
+	// values has each series' value, by its name as it is printed: name{label="value"}.
 	values map[string]float64
 }
 
@@ -46,8 +46,8 @@ func (s *sidecar) scrape(t require.TestingT) scrape {
 	return scrape{text, values}
 }
 
-// awaitMetrics waits, since a metric may be counted after its call is answered.
-// The names are without "tiercel_".
+// awaitMetrics waits until each series has its value, since a metric may be counted after its call is answered.
+// The names in want leave out the prefix "tiercel_".
 func (s *sidecar) awaitMetrics(want map[string]int) scrape {
 	s.t.Helper()
 	await(s.t, func(c *assert.CollectT) {

@@ -74,7 +74,8 @@ func (c *cluster) checkTakeOver(writer, successor string) {
 func (s *sidecar) awaitFenced(topic string) {
 	s.t.Helper()
 	await(s.t, func(c *assert.CollectT) {
-		_, err := s.Append(s.t.Context(), &pb.AppendRequest{Topic: topic, Records: []*pb.Record{{Value: []byte("lost")}}})
+		_, err := s.Append(s.t.Context(),
+			&pb.AppendRequest{Topic: topic, Records: []*pb.Record{{Value: []byte("lost")}}})
 		require.Equal(c, codes.FailedPrecondition, status.Code(err), "%v", err)
 		require.ErrorContains(c, err, "adopt")
 	})
@@ -88,7 +89,8 @@ func TestLargeDataDirectoryIsUpgradedAndRolledBack(t *testing.T) {
 		var hosted []batch.Record
 		checkPredecessorsWork := func(*sidecar) {}
 		for generation, binary := range []string{c.released, c.current, c.released} {
-			s := c.start(binary, dataDir, "segment.roots="+root, "store.upload.part.bytes=5MiB", "store.upload.concurrency=1")
+			s := c.start(binary, dataDir, "segment.roots="+root, "store.upload.part.bytes=5MiB",
+				"store.upload.concurrency=1")
 			checkPredecessorsWork(s)
 			author, next := fmt.Sprint("generation", generation), int64(len(hosted))
 			hosted = append(hosted, textRecords(author, next, 4)...)
@@ -114,7 +116,8 @@ func TestLargeDataDirectoryIsUpgradedAndRolledBack(t *testing.T) {
 			sent := recordDataParts(c.proxy)
 			checkPredecessorsWork = func(s *sidecar) {
 				s.requireConsumes(binary, hostedTopic, hosted)
-				require.Contains(t, s.call(binary, "configs", "--describe", "--topic", author), "retention.ms=123456789")
+				require.Contains(t, s.call(binary, "configs", "--describe", "--topic", author),
+					"retention.ms=123456789")
 				c.awaitRemoval(doomed)
 				copied, err := s.copy(request)
 				require.NoError(t, err)

@@ -21,7 +21,8 @@ import (
 
 const fetchedBatches = 8
 
-// beginFetch returns a Fetch that has sent its first frame, and is held up until the client reads on.
+// beginFetch starts a Fetch and receives its first frame. A small flow-control window then blocks the sidecar until
+// the caller reads more.
 func beginFetch(s *sidecar) (stream pb.LogService_FetchClient, first []byte, size int) {
 	for range fetchedBatches {
 		batches := noisyBatches(0, 1, 1_000_000)
@@ -29,7 +30,8 @@ func beginFetch(s *sidecar) (stream pb.LogService_FetchClient, first []byte, siz
 		size += len(batches)
 	}
 	narrow := s.dial(grpc.WithStaticStreamWindowSize(64 << 10))
-	stream, err := pb.NewLogServiceClient(narrow).Fetch(s.t.Context(), &pb.FetchRequest{Partitions: []*pb.FetchPartition{{Topic: "events"}}})
+	stream, err := pb.NewLogServiceClient(narrow).Fetch(s.t.Context(),
+		&pb.FetchRequest{Partitions: []*pb.FetchPartition{{Topic: "events"}}})
 	require.NoError(s.t, err)
 	reply, err := stream.Recv()
 	require.NoError(s.t, err)
@@ -38,7 +40,8 @@ func beginFetch(s *sidecar) (stream pb.LogService_FetchClient, first []byte, siz
 
 func TestShutdownLetsCallsFinish(t *testing.T) {
 	t.Parallel()
-	s := start(t, noStore, t.TempDir(), "shutdown.timeout.ms=600000", "client.stall.timeout.ms=600000", "metrics.listen=127.0.0.1:0")
+	s := start(t, noStore, t.TempDir(), "shutdown.timeout.ms=600000", "client.stall.timeout.ms=600000",
+		"metrics.listen=127.0.0.1:0")
 	stream, fetched, size := beginFetch(s)
 	s.terminate()
 	await(t, func(c *assert.CollectT) { require.Equal(c, 503, s.statusOf(c, "/readyz")) })
@@ -88,8 +91,9 @@ func TestShutdownLeavesACopyResumable(t *testing.T) {
 			t.Parallel()
 			store, proxy, settings := behindProxy(t)
 			dataDir, root, log := t.TempDir(), t.TempDir(), noisyBatches(0, batches, batchBytes)
-			// The timeout is long, since a copy is not waited for.
-			settings = append(settings, "segment.roots="+root, "store.upload.part.bytes=5MiB", "store.upload.concurrency=1", "shutdown.timeout.ms=600000")
+			// With this shutdown timeout, the test fails if the sidecar waits for the copy.
+			settings = append(settings, "segment.roots="+root, "store.upload.part.bytes=5MiB",
+				"store.upload.concurrency=1", "shutdown.timeout.ms=600000")
 			s := start(t, store, dataDir, settings...)
 
 			awaitStall := stallThirdPart(t, proxy)
@@ -128,7 +132,8 @@ func TestFilesAndSocketAreClosedToOthers(t *testing.T) {
 	socket, keyring := filepath.Join(dir, "socket"), filepath.Join(dir, "keyring")
 	run(t, dir, "sh", "-c", `umask 0 && "$0" keyring init "$1"`, testenv.Binary(t), keyring)
 	s := start(t, noStore, filepath.Join(dir, "data"), "listen=unix://"+socket, "store.encryption.keyring="+keyring,
-		"log.dirs="+filepath.Join(dir, "disk", "logs"), "cache.dir="+filepath.Join(dir, "cache"), "cache.disk.bytes=64MiB")
+		"log.dirs="+filepath.Join(dir, "disk", "logs"), "cache.dir="+filepath.Join(dir, "cache"),
+		"cache.disk.bytes=64MiB")
 	s.append("events", noisyBatches(0, 3, 1_000_000))
 	s.roll("events")
 	s.alter("events", map[string]string{"local.retention.bytes": "0"})

@@ -1,5 +1,5 @@
-// Package release_test checks what a release promises beyond its API: metrics,
-// deployment files, shutdown, importability, and that old data stays readable.
+// Package release_test checks the promises of a release: that its names and stored files keep working, that it can
+// share a bucket with the current binary, and that its metrics, deployment files and shutdown are as documented.
 package release_test
 
 import (
@@ -28,13 +28,14 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// waitTimeout is far more than anything takes on an idle machine.
+// waitTimeout ends a wait for an event that never comes. It is long enough for a heavily loaded machine.
 const waitTimeout = 90 * time.Second
 
-// noStore keeps the AWS credential chain at home when the store is a directory.
+// noStore is for a process whose store is a directory. Its dummy credentials keep the AWS credential chain from
+// asking a metadata service.
 var noStore = testenv.S3{Endpoint: "http://127.0.0.1:1", AccessKey: "unused", SecretKey: "unused", Region: "us-east-1"}
 
-// sidecar is the real binary, running.
+// sidecar is a running tiercel process, with a client for each of its services.
 type sidecar struct {
 	pb.SegmentServiceClient
 	pb.LogServiceClient
@@ -45,7 +46,7 @@ type sidecar struct {
 	logPath             string
 	process             *os.Process
 	exited              chan struct{}
-	exit                error // set before exited is closed
+	exit                error // It is set before exited is closed.
 }
 
 // start runs the current binary as a sidecar, and returns once it serves.
@@ -80,7 +81,8 @@ func launch(t *testing.T, cmd *exec.Cmd) *sidecar {
 	s.process = cmd.Process
 	go func() { s.exit = cmd.Wait(); close(s.exited) }()
 	t.Cleanup(func() {
-		if <-s.exited; t.Failed() {
+		<-s.exited
+		if t.Failed() {
 			text := s.log()
 			t.Logf("the end of the sidecar's log:\n%s", text[max(0, len(text)-3000):])
 		}
@@ -98,7 +100,9 @@ func launch(t *testing.T, cmd *exec.Cmd) *sidecar {
 		s.target = "unix://" + s.target
 	}
 	s.httpAddress, s.conn = s.loggedAddress("serving metrics"), s.dial()
-	s.SegmentServiceClient, s.LogServiceClient, s.AdminServiceClient = pb.NewSegmentServiceClient(s.conn), pb.NewLogServiceClient(s.conn), pb.NewAdminServiceClient(s.conn)
+	s.SegmentServiceClient = pb.NewSegmentServiceClient(s.conn)
+	s.LogServiceClient = pb.NewLogServiceClient(s.conn)
+	s.AdminServiceClient = pb.NewAdminServiceClient(s.conn)
 	return s
 }
 
@@ -123,7 +127,8 @@ func (s *sidecar) loggedAddress(message string) string {
 
 func (s *sidecar) terminate() { require.NoError(s.t, s.process.Signal(syscall.SIGTERM)) }
 
-// awaitExit wants a status of 0, and sooner than any timeout of gRPC or the store would bring it.
+// awaitExit requires exit status 0. Its timeout is shorter than those of gRPC and the store, so that it fails if
+// the sidecar waits for one of them.
 func (s *sidecar) awaitExit() {
 	s.t.Helper()
 	select {
@@ -171,20 +176,25 @@ func (s *sidecar) copy(request *pb.CopySegmentRequest) (*pb.RemoteLogSegmentMeta
 // read returns a whole segment, in as many calls as fetch.max.bytes makes it take.
 func (s *sidecar) read(id *pb.RemoteLogSegmentId) (data []byte, _ error) {
 	for {
-		replies, err := receiveAll(s.ReadSegment(s.t.Context(), &pb.ReadSegmentRequest{SegmentId: id, StartPosition: int64(len(data))}))
+		replies, err := receiveAll(
+			s.ReadSegment(s.t.Context(), &pb.ReadSegmentRequest{SegmentId: id, StartPosition: int64(len(data))}),
+		)
 		if err != nil {
 			return nil, err
 		}
-		if data = append(data, joinData(replies)...); int64(len(data)) == replies[len(replies)-1].GetSegmentSizeInBytes() {
+		data = append(data, joinData(replies)...)
+		if int64(len(data)) == replies[len(replies)-1].GetSegmentSizeInBytes() {
 			return data, nil
 		}
 	}
 }
 
-// fetch makes one call.
+// fetch returns the batches of one Fetch call.
 func (s *sidecar) fetch(topic string, offset int64) (batches []byte) {
 	s.t.Helper()
-	replies, err := receiveAll(s.Fetch(s.t.Context(), &pb.FetchRequest{Partitions: []*pb.FetchPartition{{Topic: topic, Offset: offset}}}))
+	replies, err := receiveAll(
+		s.Fetch(s.t.Context(), &pb.FetchRequest{Partitions: []*pb.FetchPartition{{Topic: topic, Offset: offset}}}),
+	)
 	require.NoError(s.t, err)
 	for _, reply := range replies {
 		require.Nil(s.t, reply.Error, "%s at offset %d", topic, offset)
@@ -205,7 +215,8 @@ func (s *sidecar) awaitLocalStart(topic string, offset int64) {
 func receiveAll[T any](stream grpc.ServerStreamingClient[T], err error) (replies []*T, _ error) {
 	for err == nil {
 		var reply *T
-		if reply, err = stream.Recv(); errors.Is(err, io.EOF) {
+		reply, err = stream.Recv()
+		if errors.Is(err, io.EOF) {
 			return replies, nil
 		}
 		replies = append(replies, reply)
@@ -231,6 +242,7 @@ func readFile(t require.TestingT, path ...string) []byte {
 	return content
 }
 
+// noise returns incompressible bytes that depend only on the seed.
 func noise(seed, size int) []byte {
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(data)
@@ -249,11 +261,13 @@ func encode(records ...batch.Record) (batches []byte) {
 	return batches
 }
 
-// noisyBatches is count batches from an offset on, each with one value of the given size.
+// noisyBatches returns count batches from an offset on. Each has one incompressible value of the given size.
 func noisyBatches(offset int64, count, size int) []byte {
 	var batches bytes.Buffer
 	for i := range count {
-		batches.Write(encode(batch.Record{Offset: offset + int64(i), Timestamp: time.Now().UnixMilli(), Value: noise(i, size)}))
+		batches.Write(
+			encode(batch.Record{Offset: offset + int64(i), Timestamp: time.Now().UnixMilli(), Value: noise(i, size)}),
+		)
 	}
 	return batches.Bytes()
 }
@@ -263,7 +277,8 @@ func brokerSegment(t *testing.T, root, topic string, baseOffset int64, batches [
 	dir := filepath.Join(root, topic+"-0")
 	path := filepath.Join(dir, fmt.Sprintf("%020d.log", baseOffset))
 	require.NoError(t, os.MkdirAll(dir, 0o750))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "partition.metadata"), []byte("version: 0\ntopic_id: dGllcmNlbC1maXh0dXJlcw\n"), 0o600))
+	const metadata = "version: 0\ntopic_id: dGllcmNlbC1maXh0dXJlcw\n"
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "partition.metadata"), []byte(metadata), 0o600))
 	require.NoError(t, os.WriteFile(path, batches, 0o600))
 	return &pb.CopySegmentRequest{LogPath: path}
 }

@@ -19,40 +19,43 @@ import (
 )
 
 const (
-	// keptTopic loses nothing, cutTopic what DeleteRecords says, and
-	// expiringTopic what is over retainedBytes.
+	// keptTopic keeps every record. cutTopic is shortened by DeleteRecords, and
+	// expiringTopic by a retention of retainedBytes.
 	keptTopic, cutTopic, expiringTopic = "kept", "cut", "expiring"
 	retainedBytes                      = 16 << 20
 )
 
-// hostedLog is what the clients know of a log. Each record follows from its
-// offset, so one that is lost or repeated makes another wrong.
+// hostedLog is what the clients know of a log. Each record's value is computed from its offset, so a lost or
+// repeated record shows up as a wrong value.
 type hostedLog struct {
 	soak        *soak
 	topic       string
 	partition   int32
 	recordBytes int
-	// The log ends at acked, or at tried if the last append took effect unseen.
+	// The log ends at acked, or at tried if the last append took effect but its reply was lost.
 	acked, tried atomic.Int64
-	// It starts between these two.
+	// DeleteRecords has moved the log's start to at least cutAcked, and at most cutTried.
 	cutAcked, cutTried atomic.Int64
 }
 
 func newHostedLogs(s *soak) []*hostedLog {
 	return []*hostedLog{
-		{soak: s, topic: keptTopic, recordBytes: 1 << 10}, {soak: s, topic: keptTopic, partition: 1, recordBytes: 1 << 10},
-		{soak: s, topic: cutTopic, recordBytes: 1 << 10}, {soak: s, topic: expiringTopic, recordBytes: 20 << 10},
+		{soak: s, topic: keptTopic, recordBytes: 1 << 10},
+		{soak: s, topic: keptTopic, partition: 1, recordBytes: 1 << 10},
+		{soak: s, topic: cutTopic, recordBytes: 1 << 10},
+		{soak: s, topic: expiringTopic, recordBytes: 20 << 10},
 	}
 }
 
 func (s *soak) configureTopics() {
-	l := s.start("setting up", plan{compression: "none", driver: "aws"})
-	defer l.end()
+	proc := s.start("setting up", plan{compression: "none", driver: "aws"})
+	defer proc.end()
 	for topic, settings := range map[string]map[string]string{
 		keptTopic: {"segment.bytes": "256KiB"}, cutTopic: {"segment.bytes": "128KiB"},
 		expiringTopic: {"segment.bytes": "12MiB", "retention.bytes": strconv.Itoa(retainedBytes)},
 	} {
-		_, err := pb.NewAdminServiceClient(l.conn).AlterConfigs(l, &pb.AlterConfigsRequest{Topic: topic, Set: settings})
+		_, err := pb.NewAdminServiceClient(proc.conn).AlterConfigs(proc,
+			&pb.AlterConfigsRequest{Topic: topic, Set: settings})
 		require.NoError(s.t, err)
 	}
 }
@@ -61,7 +64,7 @@ func (s *soak) source(purpose ...any) *rand.ChaCha8 {
 	return rand.NewChaCha8(sha256.Sum256(fmt.Appendf(nil, "%d %v", s.seed, purpose)))
 }
 
-// value compresses by a third.
+// value returns a record's value. Its last third is zeros, so that compression has an effect.
 func (s *soak) value(name string, offset int64, size int) []byte {
 	value := make([]byte, size)
 	_, _ = s.source(name, offset).Read(value[:size*2/3])
@@ -70,13 +73,13 @@ func (s *soak) value(name string, offset int64, size int) []byte {
 
 func (h *hostedLog) name() string { return fmt.Sprintf("%s-%d", h.topic, h.partition) }
 
-func (h *hostedLog) offsets(l *life) (*pb.ListOffsetsResponse, bool) {
-	offsets, err := l.log.ListOffsets(l, &pb.ListOffsetsRequest{Topic: h.topic, Partition: h.partition})
-	return offsets, l.ok(err, "ListOffsets of %s", h.name())
+func (h *hostedLog) offsets(proc *process) (*pb.ListOffsetsResponse, bool) {
+	offsets, err := proc.log.ListOffsets(proc, &pb.ListOffsetsRequest{Topic: h.topic, Partition: h.partition})
+	return offsets, proc.ok(err, "ListOffsets of %s", h.name())
 }
 
-// produce repeats an append whose outcome it does not know.
-func (h *hostedLog) produce(l *life, r *rand.Rand) {
+// produce appends new records, or repeats the last append if its outcome is unknown.
+func (h *hostedLog) produce(proc *process, r *rand.Rand) {
 	base := h.acked.Load()
 	repeated := h.tried.Load() > base
 	if !repeated {
@@ -87,9 +90,9 @@ func (h *hostedLog) produce(l *life, r *rand.Rand) {
 	for offset := base; offset < end; offset++ {
 		request.Records = append(request.Records, &pb.Record{Value: h.soak.value(h.name(), offset, h.recordBytes)})
 	}
-	reply, err := l.log.Append(l, request)
+	reply, err := proc.log.Append(proc, request)
 	if repeated && status.Code(err) == codes.FailedPrecondition {
-		offsets, ok := h.offsets(l)
+		offsets, ok := h.offsets(proc)
 		if !ok {
 			return
 		} else if offsets.LogEndOffset == end {
@@ -97,7 +100,7 @@ func (h *hostedLog) produce(l *life, r *rand.Rand) {
 			reply, err = &pb.AppendResponse{BaseOffset: base, LastOffset: end - 1}, nil
 		}
 	}
-	if !l.ok(err, "Append to %s at %d", h.name(), base) {
+	if !proc.ok(err, "Append to %s at %d", h.name(), base) {
 		return
 	}
 	if reply.BaseOffset != base || reply.LastOffset != end-1 {
@@ -108,61 +111,71 @@ func (h *hostedLog) produce(l *life, r *rand.Rand) {
 	h.soak.count("bytes synced", (end-base)*int64(h.recordBytes))
 }
 
-func (h *hostedLog) deleteRecords(l *life, r *rand.Rand) {
+func (h *hostedLog) deleteRecords(proc *process, r *rand.Rand) {
 	before := max(h.acked.Load()-r.Int64N(2000), h.cutTried.Load())
 	if before == 0 {
 		return
 	}
 	h.cutTried.Store(before)
-	_, err := l.log.DeleteRecords(l, &pb.DeleteRecordsRequest{Topic: h.topic, Partition: h.partition, BeforeOffset: before})
-	if l.ok(err, "DeleteRecords of %s before %d", h.name(), before) {
+	_, err := proc.log.DeleteRecords(proc,
+		&pb.DeleteRecordsRequest{Topic: h.topic, Partition: h.partition, BeforeOffset: before})
+	if proc.ok(err, "DeleteRecords of %s before %d", h.name(), before) {
 		h.cutAcked.Store(before)
 	}
 }
 
-// latestStart is the furthest that the log's start can rightly have moved.
+// latestStart returns the highest start offset that retention or DeleteRecords can explain.
 func (h *hostedLog) latestStart() int64 {
 	if h.topic == expiringTopic {
-		const mostOverhead = 100
-		return max(h.tried.Load()-retainedBytes/int64(h.recordBytes+mostOverhead), 0)
+		const maxRecordOverhead = 100
+		return max(h.tried.Load()-retainedBytes/int64(h.recordBytes+maxRecordOverhead), 0)
 	}
 	return h.cutTried.Load()
 }
 
 // bounds returns the log's range, having checked it against what was acknowledged.
-func (h *hostedLog) bounds(l *life) (*pb.ListOffsetsResponse, bool) {
+func (h *hostedLog) bounds(proc *process) (*pb.ListOffsetsResponse, bool) {
 	acked, cut := h.acked.Load(), h.cutAcked.Load()
 	if acked == 0 {
 		return nil, false
 	}
-	o, ok := h.offsets(l)
-	if ok && (o.LogEndOffset < acked || o.LogEndOffset > h.tried.Load() || o.LogStartOffset < cut || o.LogStartOffset > h.latestStart()) {
-		h.soak.t.Errorf("%s has %v, and should start from %d to %d and end from %d to %d", h.name(), o, cut, h.latestStart(), acked, h.tried.Load())
+	o, ok := h.offsets(proc)
+	if ok && (o.LogEndOffset < acked || o.LogEndOffset > h.tried.Load() ||
+		o.LogStartOffset < cut || o.LogStartOffset > h.latestStart()) {
+		h.soak.t.Errorf("%s has %v, and should start from %d to %d and end from %d to %d", h.name(), o, cut,
+			h.latestStart(), acked, h.tried.Load())
 	}
 	return o, ok
 }
 
-func (h *hostedLog) read(l *life, r *rand.Rand) {
-	if o, ok := h.bounds(l); ok && o.LogStartOffset < o.LogEndOffset {
+func (h *hostedLog) read(proc *process, r *rand.Rand) {
+	if o, ok := h.bounds(proc); ok && o.LogStartOffset < o.LogEndOffset {
 		offset := o.LogStartOffset + r.Int64N(o.LogEndOffset-o.LogStartOffset)
-		h.soak.count("records read and compared", h.fetch(l, offset, 1<<(10+r.IntN(11)))-offset)
+		h.soak.count("records read and compared", h.fetch(proc, offset, 1<<(10+r.IntN(11)))-offset)
 	}
 }
 
-// fetch checks what one fetch returns, and gives the offset to go on from.
-func (h *hostedLog) fetch(l *life, offset, maxBytes int64) int64 {
-	stream, err := l.log.Fetch(l, &pb.FetchRequest{MaxBytes: maxBytes, Partitions: []*pb.FetchPartition{{Topic: h.topic, Partition: h.partition, Offset: offset}}})
+// fetch checks the records of one Fetch call, and returns the next offset to fetch.
+func (h *hostedLog) fetch(proc *process, offset, maxBytes int64) int64 {
+	stream, err := proc.log.Fetch(
+		proc,
+		&pb.FetchRequest{
+			MaxBytes:   maxBytes,
+			Partitions: []*pb.FetchPartition{{Topic: h.topic, Partition: h.partition, Offset: offset}},
+		},
+	)
 	var batches []byte
 	for err == nil {
 		var frame *pb.FetchResponse
-		if frame, err = stream.Recv(); frame.GetError() != nil {
+		frame, err = stream.Recv()
+		if frame.GetError() != nil {
 			err = status.Error(codes.Code(frame.Error.Code), frame.Error.Message)
 		}
 		batches = append(batches, frame.GetBatches()...)
 	}
 	if !errors.Is(err, io.EOF) {
 		if status.Code(err) != codes.OutOfRange || offset >= h.latestStart() {
-			l.ok(err, "Fetch of %s at %d", h.name(), offset)
+			proc.ok(err, "Fetch of %s at %d", h.name(), offset)
 		}
 		return offset
 	}
@@ -185,7 +198,8 @@ func (h *hostedLog) compare(batches []byte, offset int64) (next int64, err error
 		}
 		next = header.BaseOffset
 		for record, err := range batch.Records(batches) {
-			if err != nil || record.Offset != next || !bytes.Equal(record.Value, h.soak.value(h.name(), next, h.recordBytes)) {
+			if err != nil || record.Offset != next ||
+				!bytes.Equal(record.Value, h.soak.value(h.name(), next, h.recordBytes)) {
 				return next, errors.Join(errors.New("the record there is wrong"), err)
 			}
 			next++

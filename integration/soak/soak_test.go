@@ -1,5 +1,5 @@
-// Package soak kills a busy sidecar again and again, behind a store that
-// misbehaves, and then accounts for every record and every object.
+// Package soak kills a busy sidecar again and again while its store fails at random. At the end it checks that every
+// record and every object is there, and that nothing else is.
 package soak
 
 import (
@@ -39,8 +39,8 @@ type soak struct {
 	counts map[string]int64
 }
 
-// TestLargeSoak takes its number of kills from TIERCEL_SOAK_KILLS. The seed in
-// TIERCEL_SOAK_SEED fixes the data and the plan of each life, and not the timing.
+// TIERCEL_SOAK_KILLS sets the number of kills. TIERCEL_SOAK_SEED fixes the data and the plan of each run of the
+// sidecar, but not the timing.
 func TestLargeSoak(t *testing.T) {
 	kills := fromEnv(t, "TIERCEL_SOAK_KILLS", 15)
 	s := &soak{t: t, seed: fromEnv(t, "TIERCEL_SOAK_SEED", 1), counts: map[string]int64{}}
@@ -52,20 +52,21 @@ func TestLargeSoak(t *testing.T) {
 	require.NoError(t, err)
 	defer os.RemoveAll(sockets)
 	s.socket = filepath.Join(sockets, "grpc")
-	s.must(s.command("keyring", "init", s.keyring()))
+	s.output(s.command("keyring", "init", s.keyring()))
 	s.logs, s.brokers = newHostedLogs(s), newBrokers(s)
 	started := time.Now()
 	defer func() { s.report(time.Since(started)) }()
 
 	s.configureTopics()
-	stopCollecting := s.collectMeanwhile()
-	defer stopCollecting()
+	stopGC := s.startGC()
+	defer stopGC()
 	plans := s.random("plans")
 	for n := uint64(1); n <= kills && !t.Failed(); n++ {
-		s.live(n, newPlan(plans))
+		s.runUntilKilled(n, newPlan(plans))
 	}
-	if stopCollecting(); !t.Failed() {
-		s.account()
+	stopGC()
+	if !t.Failed() {
+		s.audit()
 	}
 }
 
@@ -107,18 +108,18 @@ func (s *soak) report(took time.Duration) {
 
 func (s *soak) command(args ...string) *exec.Cmd {
 	cmd := exec.Command(s.binary, args...)
-	cmd.Dir, cmd.Env, cmd.SysProcAttr = s.dir, s.store.Env(), tethered()
+	cmd.Dir, cmd.Env, cmd.SysProcAttr = s.dir, s.store.Env(), killWithParent()
 	return cmd
 }
 
-// repair returns a command that reaches the store without the proxy.
+// repair returns a verify, gc or restore command. It bypasses the proxy, and so meets no faults.
 func (s *soak) repair(args ...string) *exec.Cmd {
 	return s.command(append(args, "--set", "store.url=s3://"+s.store.Bucket+"/"+prefix,
 		"--set", "store.endpoint="+s.store.Endpoint, "--set", "store.encryption.keyring="+s.keyring())...)
 }
 
-// must returns a command's output, and may be called from any goroutine.
-func (s *soak) must(cmd *exec.Cmd) []byte {
+// output runs a command that must succeed, and returns its output. It may be called from any goroutine.
+func (s *soak) output(cmd *exec.Cmd) []byte {
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
@@ -128,8 +129,8 @@ func (s *soak) must(cmd *exec.Cmd) []byte {
 	return out
 }
 
-// collectMeanwhile runs gc with no grace period against the running copies.
-func (s *soak) collectMeanwhile() (stop func()) {
+// startGC runs gc every few seconds. It gives no grace period, so gc races with the copies that are running.
+func (s *soak) startGC() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -140,7 +141,7 @@ func (s *soak) collectMeanwhile() (stop func()) {
 	return func() { cancel(); running.Wait() }
 }
 
-// pause reports whether to go on.
+// pause paces the load. It waits for d, and reports false if ctx has ended.
 func pause(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-ctx.Done():

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// This needs no Docker engine.
+// docker-compose can check the file without a Docker engine.
 func TestComposeFileIsValidAndPublishesOnLoopbackOnly(t *testing.T) {
 	cmd := exec.CommandContext(t.Context(), Tool(t, "docker-compose", "docker-compose"),
 		"--file", filepath.Join(ModuleDir(), "integration", "docker-compose.yml"), "config", "--format", "json")

@@ -11,9 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// LargeDir returns a fresh directory on a disk with needBytes free, which is
-// removed after the test. It skips the test under -short. TIERCEL_TEST_DIR
-// chooses the disk.
+// LargeDir returns a fresh directory that is removed after the test. The test is skipped under -short, and is Missing
+// if the disk has less than needBytes free. TIERCEL_TEST_DIR chooses the disk.
 func LargeDir(t testing.TB, needBytes int64) string {
 	t.Helper()
 	if testing.Short() {
@@ -31,8 +30,7 @@ func LargeDir(t testing.TB, needBytes int64) string {
 	return dir
 }
 
-// scratchDir makes a directory on disk that lasts until remove is called or
-// this process ends.
+// scratchDir makes a directory on a disk, never in memory. It lasts until remove is called or this process ends.
 func scratchDir() (dir string, remove func(), err error) {
 	const tmpfs, ramfs = 0x01021994, 0x858458f6
 	for _, parent := range []string{os.Getenv("TIERCEL_TEST_DIR"), os.TempDir(), "/var/tmp", ModuleDir()} {
@@ -46,12 +44,12 @@ func scratchDir() (dir string, remove func(), err error) {
 		if dir, err = os.MkdirTemp(parent, "tiercel-test-"); err != nil {
 			continue
 		}
-		// A server may still be writing there as it dies.
-		janitor, err := atExit(nil, "sh", "-c", `rm -rf "$0" || { sleep 2; rm -rf "$0"; }`, dir)
+		// The first removal can fail if a server that is being killed still writes there.
+		remover, err := atExit(nil, "sh", "-c", `rm -rf "$0" || { sleep 2; rm -rf "$0"; }`, dir)
 		if err != nil {
 			return "", nil, errors.Join(err, os.Remove(dir))
 		}
-		return dir, janitor.stop, nil
+		return dir, remover.stop, nil
 	}
 	return "", nil, errors.Join(errors.New("no writable directory on disk: set TIERCEL_TEST_DIR"), err)
 }

@@ -16,15 +16,15 @@ import (
 
 // Fault is what a Proxy does to one request. The zero Fault forwards it.
 type Fault struct {
-	// Delay passes first.
+	// Delay is how long the proxy waits before it does anything else.
 	Delay time.Duration
-	// Status, if set, answers in the store's place, with an S3 error of this
-	// Code and Message. It may be 200.
+	// If Status is set, the proxy answers in the store's place with an S3 error of
+	// this Code and Message. Status may be 200, since S3 also sends errors that way.
 	Status        int
 	Code, Message string
-	// Reset breaks the connection, and Stall leaves it silent, once After bytes
-	// have passed: of the request's body for Put and UploadPart, and otherwise
-	// of the reply's. With After at 0, the store never sees the request.
+	// Reset breaks the connection, and Stall leaves it open but silent. Either happens
+	// after After bytes of the body: the request's for Put and UploadPart, and otherwise
+	// the reply's. If After is 0, the store never sees the request.
 	Reset, Stall bool
 	After        int64
 	// DropReply lets the request take effect, and then breaks the connection.
@@ -37,13 +37,13 @@ type Fault struct {
 	EditReply func(*http.Response)
 }
 
-// SlowDown is S3's throttling.
+// SlowDown returns the error with which S3 throttles a client.
 func SlowDown() Fault { return Fault{Status: http.StatusServiceUnavailable, Code: "SlowDown"} }
 
-// Deny is a refusal by a bucket policy.
+// Deny returns the error with which a bucket policy refuses a request.
 func Deny() Fault { return Fault{Status: http.StatusForbidden, Code: "AccessDenied"} }
 
-// A client that gives up goes unnoticed while its request's body is unread.
+// longestStall ends a stall. While a request's body is unread, the proxy cannot notice that its client has gone.
 const longestStall = 10 * time.Minute
 
 func (p *Proxy) forward(w http.ResponseWriter, req Request, fault Fault) {

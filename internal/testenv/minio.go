@@ -17,15 +17,17 @@ import (
 	"github.com/gofrs/flock"
 )
 
-// KMSKeyID names the key that a MinIO started here has for SSE-KMS.
+// KMSKeyID is the SSE-KMS key of each MinIO process that this package starts.
 const KMSKeyID = "tiercel-test"
 
 var errNoTool = errors.New("not installed")
 
-// MinIO returns a fresh bucket on a server that this process's tests share.
-// That is the first of: TIERCEL_TEST_S3_ENDPOINT (with TIERCEL_TEST_S3_ACCESS_KEY,
-// _SECRET_KEY and perhaps _REGION), minio on PATH, the compose file if a Docker
-// engine answers, and conda-forge's build through micromamba.
+// MinIO returns a fresh bucket on a server that this process's tests share. It uses the first server of these:
+//
+//   - TIERCEL_TEST_S3_ENDPOINT, with TIERCEL_TEST_S3_ACCESS_KEY, _SECRET_KEY and optionally _REGION
+//   - minio on PATH
+//   - the compose file's, if a Docker engine answers
+//   - conda-forge's build, installed by micromamba
 func MinIO(t testing.TB) S3 {
 	t.Helper()
 	server, err := sharedMinIO()
@@ -38,7 +40,7 @@ func MinIO(t testing.TB) S3 {
 
 var sharedMinIO = sync.OnceValues(func() (S3, error) {
 	if endpoint := os.Getenv("TIERCEL_TEST_S3_ENDPOINT"); endpoint != "" {
-		return givenServer(endpoint)
+		return serverFromEnv(endpoint)
 	}
 	if _, err := exec.LookPath("minio"); err != nil && dockerAnswers() {
 		return composeMinIO()
@@ -84,7 +86,7 @@ func minioLauncher(program string) launcher {
 	}
 }
 
-func givenServer(endpoint string) (S3, error) {
+func serverFromEnv(endpoint string) (S3, error) {
 	if !strings.Contains(endpoint, "://") {
 		endpoint = "http://" + endpoint
 	}
@@ -95,7 +97,9 @@ func givenServer(endpoint string) (S3, error) {
 		Region:    cmp.Or(os.Getenv("TIERCEL_TEST_S3_REGION"), defaultRegion),
 	}
 	if s.AccessKey == "" || s.SecretKey == "" {
-		return S3{}, errors.New("TIERCEL_TEST_S3_ENDPOINT needs TIERCEL_TEST_S3_ACCESS_KEY and TIERCEL_TEST_S3_SECRET_KEY")
+		return S3{}, errors.New(
+			"TIERCEL_TEST_S3_ENDPOINT needs TIERCEL_TEST_S3_ACCESS_KEY and TIERCEL_TEST_S3_SECRET_KEY",
+		)
 	}
 	return s, nil
 }
@@ -107,7 +111,7 @@ func dockerAnswers() bool {
 		exec.CommandContext(ctx, "docker", "compose", "version").Run() == nil
 }
 
-// composeMinIO brings up the compose file's MinIO as a project of its own.
+// composeMinIO starts the compose file's MinIO under a new project name, so that it shares nothing with another run.
 func composeMinIO() (S3, error) {
 	// The server is shared, so its port stays reserved until this process ends.
 	port, _, err := reservePort()
@@ -115,7 +119,11 @@ func composeMinIO() (S3, error) {
 		return S3{}, err
 	}
 	s := newAccount(port, defaultRegion)
-	env := []string{"MINIO_PORT=" + strconv.Itoa(port), "MINIO_ROOT_USER=" + s.AccessKey, "MINIO_ROOT_PASSWORD=" + s.SecretKey}
+	env := []string{
+		"MINIO_PORT=" + strconv.Itoa(port),
+		"MINIO_ROOT_USER=" + s.AccessKey,
+		"MINIO_ROOT_PASSWORD=" + s.SecretKey,
+	}
 	project := randomName()
 	compose := func(args ...string) []string {
 		file := filepath.Join(ModuleDir(), "integration", "docker-compose.yml")
@@ -130,8 +138,8 @@ func composeMinIO() (S3, error) {
 	return s, s.await(func() error { return nil })
 }
 
-// Tool returns the path of a program: from PATH, or else from a conda-forge
-// package that micromamba installs into .tools. With neither, it is Missing.
+// Tool returns the path of a program. If the program is not on PATH, micromamba installs its conda-forge package
+// into .tools. Without micromamba either, Tool calls Missing.
 func Tool(t testing.TB, program, condaPackage string) string {
 	t.Helper()
 	path, err := findTool(program, condaPackage)
@@ -153,7 +161,7 @@ func findTool(program, condaPackage string) (string, error) {
 	if err := os.MkdirAll(filepath.Dir(prefix), 0o750); err != nil {
 		return "", err
 	}
-	// Each package's tests are a process, and all may get here at once.
+	// Each package's tests run in a process of their own, and several may want the tool at once.
 	lock := flock.New(prefix + ".lock")
 	if err := lock.Lock(); err != nil {
 		return "", err

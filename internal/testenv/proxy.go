@@ -28,7 +28,7 @@ type Proxy struct {
 	counts map[string]Count
 }
 
-// Request is what a hook sees.
+// Request describes a request to the hook of a Proxy.
 type Request struct {
 	// Operation is the name of the store.Bucket method that sends such a
 	// request, like "Get" or "UploadPart"; or "Head", "BulkDelete" or "Other".
@@ -46,8 +46,7 @@ type Count struct {
 	Requests, BytesUp, BytesDown int64
 }
 
-// NewProxy starts a proxy on loopback, for the length of the test, to the
-// endpoint target.
+// NewProxy starts a proxy on loopback that forwards to the endpoint target. It stops when the test ends.
 func NewProxy(t testing.TB, target string) *Proxy {
 	t.Helper()
 	parsed, err := url.Parse(target)
@@ -71,8 +70,8 @@ func NewProxy(t testing.TB, target string) *Proxy {
 	return p
 }
 
-// SetHook has hook choose a Fault for each later request. It is called
-// concurrently, before anything is forwarded, and may block. Nil removes it.
+// SetHook sets the function that chooses a Fault for each later request, and nil removes it. The hook is called
+// before anything is forwarded. It may be called concurrently, and may block.
 func (p *Proxy) SetHook(hook func(Request) Fault) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -150,7 +149,12 @@ func operationOf(r *http.Request, key string) string {
 	var names map[string]string
 	switch {
 	case query.Has("uploadId"):
-		names = map[string]string{"PUT": "UploadPart", "GET": "ListParts", "POST": "CompleteUpload", "DELETE": "AbortUpload"}
+		names = map[string]string{
+			"PUT":    "UploadPart",
+			"GET":    "ListParts",
+			"POST":   "CompleteUpload",
+			"DELETE": "AbortUpload",
+		}
 	case query.Has("uploads"):
 		names = map[string]string{"POST": "CreateUpload", "GET": "ListUploads"}
 	case query.Has("delete"):

@@ -68,7 +68,7 @@ func (s S3) client() (*minio.Client, error) {
 		Secure:     endpoint.Scheme == "https",
 		Region:     s.Region,
 		MaxRetries: 1,
-		// No connection lingers for a leak check to find.
+		// Without keep-alives, no idle connection is left to trip a check for leaked goroutines.
 		Transport: &http.Transport{DisableKeepAlives: true, DisableCompression: true},
 	})
 }
@@ -76,7 +76,7 @@ func (s S3) client() (*minio.Client, error) {
 // secrets maps access keys to secret keys, so that a Proxy can sign.
 var secrets sync.Map
 
-// withBucket makes a fresh bucket on the server, for the length of the test.
+// withBucket makes a fresh bucket on the server, and removes it when the test ends.
 func (s S3) withBucket(t testing.TB) S3 {
 	t.Helper()
 	s.Bucket = randomName()
@@ -94,7 +94,7 @@ func (s S3) withBucket(t testing.TB) S3 {
 	return s
 }
 
-// await returns once the server accepts these credentials, or exited fails.
+// await polls until the server accepts these credentials. It gives up as soon as exited returns an error.
 func (s S3) await(exited func() error) error {
 	client, err := s.client()
 	if err != nil {
@@ -114,8 +114,7 @@ func (s S3) await(exited func() error) error {
 	return fmt.Errorf("%s did not come up: %w", s.Endpoint, err)
 }
 
-// newAccount has credentials of its own, so that no other test's server on the
-// same port can pass for this one.
+// newAccount draws random credentials, so that another test's server cannot be mistaken for this one.
 func newAccount(port int, region string) S3 {
 	return S3{
 		Endpoint:  fmt.Sprintf("http://127.0.0.1:%d", port),

@@ -15,12 +15,12 @@ type Server struct {
 	t       testing.TB
 	launch  launcher
 	dir     string
-	process *tether
+	process *watchdog
 	// release removes dir and gives up the port, which stays reserved while the server is stopped.
 	release func()
 }
 
-// launcher says how to run a server for an account, with its files in dir.
+// launcher returns the command that serves s's endpoint and credentials, and keeps its files in dir.
 type launcher func(s S3, dir string) (command, env []string, err error)
 
 // Stop kills the server as kill -9 does, and waits until it has gone.

@@ -2,7 +2,7 @@
 // the built binary, room on disk, and a proxy that makes a store misbehave.
 //
 // Every function may be called from parallel tests. Whatever it starts listens
-// on loopback only, and goes when the test process ends, even by kill -9.
+// on loopback only, and is stopped when the test process ends, even by kill -9.
 package testenv
 
 import (
@@ -15,8 +15,7 @@ import (
 	"testing"
 )
 
-// Missing skips a test for want of what, and says so in the file named by
-// TIERCEL_TEST_SKIPS. With CI=true it fails the test.
+// Missing skips a test that needs something which is not installed, as Skip does. With CI=true it fails the test.
 func Missing(t testing.TB, what string) {
 	t.Helper()
 	if os.Getenv("CI") == "true" {
@@ -25,7 +24,8 @@ func Missing(t testing.TB, what string) {
 	Skip(t, what)
 }
 
-// Skip is Missing for what CI cannot install, such as a privilege: it never fails.
+// Skip skips a test, and adds what it needs to the file named by TIERCEL_TEST_SKIPS, which make test prints. It is
+// for things that CI cannot install, such as a privilege, so it never fails the test.
 func Skip(t testing.TB, what string) {
 	t.Helper()
 	line := fmt.Sprintf("SKIPPED %s: needs %s\n", t.Name(), what)
@@ -43,7 +43,7 @@ func Skip(t testing.TB, what string) {
 // ModuleDir returns the directory that holds go.mod.
 func ModuleDir() string { return moduleDir }
 
-// Found before any test can change the working directory.
+// moduleDir is found at start-up, before any test can change the working directory.
 var moduleDir = func() string {
 	if _, file, _, _ := runtime.Caller(0); filepath.IsAbs(file) {
 		return filepath.Join(file, "..", "..", "..")

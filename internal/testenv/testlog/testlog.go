@@ -57,8 +57,16 @@ func (l Log) Bytes() (log []byte) {
 func Batch(base int64, epoch int32, timestamp int64, values ...[]byte) []byte {
 	last := len(values) - 1
 	b := kmsg.RecordBatch{
-		FirstOffset: base, PartitionLeaderEpoch: epoch, Magic: 2, LastOffsetDelta: int32(last), NumRecords: int32(len(values)),
-		FirstTimestamp: timestamp, MaxTimestamp: timestamp + 10*int64(last), ProducerID: -1, ProducerEpoch: -1, FirstSequence: -1,
+		FirstOffset:          base,
+		PartitionLeaderEpoch: epoch,
+		Magic:                2,
+		LastOffsetDelta:      int32(last),
+		NumRecords:           int32(len(values)),
+		FirstTimestamp:       timestamp,
+		MaxTimestamp:         timestamp + 10*int64(last),
+		ProducerID:           -1,
+		ProducerEpoch:        -1,
+		FirstSequence:        -1,
 	}
 	for i, value := range values {
 		record := kmsg.Record{OffsetDelta: int32(i), TimestampDelta64: 10 * int64(i), Value: value}
@@ -94,7 +102,8 @@ func Decode(log []byte) (records []Record, err error) {
 			if err := record.ReadFrom(rest[:prefix+int(length)]); err != nil {
 				return records, err
 			}
-			records, rest = append(records, Record{b.FirstOffset + int64(record.OffsetDelta), record.Value}), rest[prefix+int(length):]
+			records, rest = append(records,
+				Record{b.FirstOffset + int64(record.OffsetDelta), record.Value}), rest[prefix+int(length):]
 		}
 		log = log[size:]
 	}

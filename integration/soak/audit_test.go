@@ -20,50 +20,52 @@ import (
 )
 
 func (s *soak) gc(args ...string) (report repair.GCReport) {
-	assert.NoError(s.t, json.Unmarshal(s.must(s.repair(append([]string{"gc", "--json", "--grace", "0"}, args...)...)), &report))
+	assert.NoError(s.t,
+		json.Unmarshal(s.output(s.repair(append([]string{"gc", "--json", "--grace", "0"}, args...)...)), &report))
 	return report
 }
 
-// account lets a last sidecar catch up in peace, and then checks everything.
-func (s *soak) account() {
-	l := s.start("the last life", plan{compression: "none", driver: "aws", encrypted: true})
-	defer l.end()
-	r := s.random("the last life")
+// audit starts a last sidecar with no faults, lets it finish all work, and then checks every record and object.
+func (s *soak) audit() {
+	proc := s.start("the last run", plan{compression: "none", driver: "aws", encrypted: true})
+	defer proc.end()
+	r := s.random("the last run")
 	var dirs []string
 	for _, b := range s.brokers {
-		s.await(l, "the calls for "+b.partition.String(), func() string {
-			if !b.settled() {
-				b.settle(l, r)
+		s.await(proc, "the calls for "+b.partition.String(), func() string {
+			if !b.idle() {
+				b.retry(proc, r)
 				return "one is unanswered"
 			}
 			return ""
 		})
 		for _, h := range b.stored {
-			require.True(s.t, b.read(l, h, 0, int64(len(h.content))))
+			require.True(s.t, b.read(proc, h, 0, int64(len(h.content))))
 			dirs = append(dirs, h.id.Dir())
 		}
 	}
 	for _, h := range s.logs {
-		h.produce(l, r)
+		h.produce(proc, r)
 		require.Equal(s.t, h.tried.Load(), h.acked.Load())
-		_, err := l.log.Roll(l, &pb.RollRequest{Topic: h.topic, Partition: h.partition})
+		_, err := proc.log.Roll(proc, &pb.RollRequest{Topic: h.topic, Partition: h.partition})
 		require.NoError(s.t, err)
 	}
 	for _, h := range s.logs {
 		var own []string
 		var start int64
-		s.await(l, "the tiering of "+h.name(), func() (missing string) { own, start, missing = h.tiered(l); return missing })
+		s.await(proc, "the tiering of "+h.name(),
+			func() (missing string) { own, start, missing = h.tiered(proc); return missing })
 		dirs = append(dirs, own...)
 		for offset, next := start, int64(0); offset < h.acked.Load(); offset = next {
-			next = h.fetch(l, offset, 8<<20)
+			next = h.fetch(proc, offset, 8<<20)
 			require.Greater(s.t, next, offset, h.name())
 		}
 		s.count("records read back at the end", h.acked.Load()-start)
 	}
-	l.end()
+	proc.end()
 
 	var verified repair.VerifyReport
-	require.NoError(s.t, json.Unmarshal(s.must(s.repair("verify", "--deep", "--json")), &verified))
+	require.NoError(s.t, json.Unmarshal(s.output(s.repair("verify", "--deep", "--json")), &verified))
 	assert.EqualValues(s.t, len(dirs), verified.Segments)
 	s.count("segments verified at the end", verified.Segments)
 	s.count("leftovers removed by gc at the end", int64(len(s.gc("--delete").Leftovers)))
@@ -74,32 +76,33 @@ func (s *soak) account() {
 	}
 }
 
-// await waits until check has nothing to complain of.
-func (s *soak) await(l *life, what string, check func() string) {
+// await polls until check returns "". Any other result says what is still missing.
+func (s *soak) await(proc *process, what string, check func() string) {
 	for deadline := time.Now().Add(time.Minute); ; {
-		complaint := check()
-		if complaint == "" {
+		missing := check()
+		if missing == "" {
 			return
 		}
-		if s.t.Failed() || time.Now().After(deadline) || !pause(l, 100*time.Millisecond) {
-			s.t.Fatalf("%s: %s; gc sees %+v", what, complaint, s.gc())
+		if s.t.Failed() || time.Now().After(deadline) || !pause(proc, 100*time.Millisecond) {
+			s.t.Fatalf("%s: %s; gc sees %+v", what, missing, s.gc())
 		}
 	}
 }
 
-// tiered returns the directories of the log's segments once they alone hold it,
-// each offset once, and retention has nothing more to do.
-func (h *hostedLog) tiered(l *life) (dirs []string, start int64, missing string) {
-	o, ok := h.bounds(l)
+// tiered returns the bucket directories of the log's segments, and the log's start offset. It says what is missing
+// until those segments hold each offset exactly once, nothing is left on the disk, and retention has finished.
+func (h *hostedLog) tiered(proc *process) (dirs []string, start int64, missing string) {
+	o, ok := h.bounds(proc)
 	if !ok || o.LocalLogStartOffset < o.LogEndOffset {
 		return nil, 0, fmt.Sprintf("it has %v", o)
 	}
 	var segments []*pb.RemoteLogSegmentMetadata
 	for request := (&pb.ListSegmentsRequest{Topic: h.topic, Partition: &h.partition}); ; {
-		page, err := l.segments.ListSegments(l, request)
+		page, err := proc.segments.ListSegments(proc, request)
 		require.NoError(h.soak.t, err)
 		segments = append(segments, page.Segments...)
-		if request.PageToken = page.NextPageToken; request.PageToken == "" {
+		request.PageToken = page.NextPageToken
+		if request.PageToken == "" {
 			break
 		}
 	}
@@ -109,19 +112,22 @@ func (h *hostedLog) tiered(l *life) (dirs []string, start int64, missing string)
 		if !finished || m.EndOffset < next || m.StartOffset > next || i > 0 && m.StartOffset < next {
 			return nil, 0, fmt.Sprintf("offset %d should come next, in %v", next, segments[max(i-1, 0):i+1])
 		}
-		if next = m.EndOffset + 1; i > 0 {
+		next = m.EndOffset + 1
+		if i > 0 {
 			afterFirst += m.SegmentSizeInBytes
 		}
 		id := m.RemoteLogSegmentId
 		dirs = append(dirs, fmt.Sprintf("%s/%s/%d/%s/", id.Topic, id.TopicId, id.Partition, id.Id))
 	}
 	if next != o.LogEndOffset || h.topic == expiringTopic && afterFirst >= retainedBytes {
-		return nil, 0, fmt.Sprintf("it has %v, and segments up to %d, with %d bytes after the first", o, next, afterFirst)
+		return nil, 0, fmt.Sprintf("it has %v, and segments up to %d, with %d bytes after the first", o, next,
+			afterFirst)
 	}
 	return dirs, o.LogStartOffset, ""
 }
 
-// requireOnly looks at the bucket without Tiercel's code.
+// requireOnly requires that the bucket has these segments, the logs' states and no leftovers. It uses a plain S3
+// client, so that a bug in Tiercel's listing cannot hide anything.
 func (s *soak) requireOnly(dirs []string) {
 	missing, states := map[string]bool{}, map[string]int{}
 	for _, dir := range dirs {
@@ -153,7 +159,7 @@ func (s *soak) requireOnly(dirs []string) {
 
 func (h *hostedLog) requireRestores() {
 	s := h.soak
-	s.must(s.repair("restore", "--topic", h.topic, "--partition", fmt.Sprint(h.partition), "--to", "restored"))
+	s.output(s.repair("restore", "--topic", h.topic, "--partition", fmt.Sprint(h.partition), "--to", "restored"))
 	paths, err := filepath.Glob(filepath.Join(s.dir, "restored", h.name(), "*.log"))
 	require.NoError(s.t, err)
 	var next int64

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package soak
+
+import "syscall"
+
+func killWithParent() *syscall.SysProcAttr { return nil }
