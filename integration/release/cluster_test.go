@@ -29,7 +29,7 @@ type cluster struct {
 }
 
 // eachCoding runs a parallel subtest for each way of storing a segment, with a cluster of its own.
-func eachCoding(t *testing.T, test func(c *cluster, coding string)) {
+func eachCoding(t *testing.T, test func(c *cluster)) {
 	if testing.Short() {
 		t.Skip("builds the released commit: run without -short")
 	}
@@ -49,7 +49,7 @@ func eachCoding(t *testing.T, test func(c *cluster, coding string)) {
 				run(t, "", c.current, "keyring", "rotate", keyring)
 				c.settings = append(c.settings, "store.encryption.keyring="+keyring)
 			}
-			test(c, coding)
+			test(c)
 		})
 	}
 }

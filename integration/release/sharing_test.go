@@ -15,11 +15,11 @@ import (
 )
 
 func TestLargeCurrentBinaryTakesOverWhatTheReleaseStored(t *testing.T) {
-	eachCoding(t, func(c *cluster, _ string) { c.checkTakeOver(c.released, c.current) })
+	eachCoding(t, func(c *cluster) { c.checkTakeOver(c.released, c.current) })
 }
 
 func TestLargeReleaseTakesOverWhatTheCurrentBinaryStored(t *testing.T) {
-	eachCoding(t, func(c *cluster, _ string) { c.checkTakeOver(c.current, c.released) })
+	eachCoding(t, func(c *cluster) { c.checkTakeOver(c.current, c.released) })
 }
 
 // checkTakeOver has the binary writer store an uploaded partition and a hosted log. The binary successor then reads,
@@ -84,7 +84,7 @@ func (s *sidecar) awaitFenced(topic string) {
 // Each binary is killed with records that are not tiered, an altered setting, a delete that it has accepted, and a
 // copy that is half done. The next binary must go on with all of them.
 func TestLargeDataDirectoryIsUpgradedAndRolledBack(t *testing.T) {
-	eachCoding(t, func(c *cluster, coding string) {
+	eachCoding(t, func(c *cluster) {
 		t, dataDir, root := c.t, c.t.TempDir(), c.t.TempDir()
 		var hosted []batch.Record
 		checkPredecessorsWork := func(*sidecar) {}
@@ -124,8 +124,8 @@ func TestLargeDataDirectoryIsUpgradedAndRolledBack(t *testing.T) {
 				stored, err := s.read(copied.RemoteLogSegmentId)
 				require.NoError(t, err)
 				require.Equal(t, digest(log), digest(stored))
-				// A compressed or encrypted copy may start again, since a version may cut its parts elsewhere.
-				if coding == "plain" {
+				// Only an upgrade must keep the parts. The release drops a newer journal, and sends them again.
+				if binary == c.released {
 					require.Equal(t, []string{"3"}, sent())
 				}
 			}
