@@ -26,6 +26,7 @@ const (
 // Batches points into wire.
 func decodeAppend(wire []byte, request *pb.AppendRequest) (hasRecords bool, err error) {
 	var batches []byte
+	records := 0
 	others := make([]byte, 0, 128)
 	for len(wire) > 0 {
 		f, rest, err := cutField(wire)
@@ -35,7 +36,10 @@ func decodeAppend(wire []byte, request *pb.AppendRequest) (hasRecords bool, err 
 		case f.isBytes(appendBatchesField):
 			batches = f.value
 		case f.isBytes(appendRecordsField):
-			hasRecords = true
+			records++
+			if records > pack.MaxRecords {
+				return false, pack.ErrTooManyRecords
+			}
 		case len(others)+len(encoded) > limit.FreeRequestBytes:
 			return false, errkind.Invalid.Errorf("topic and the other fields beside batches and records "+
 				"have more than %d bytes", limit.FreeRequestBytes)
@@ -48,7 +52,7 @@ func decodeAppend(wire []byte, request *pb.AppendRequest) (hasRecords bool, err 
 		return false, malformed(err)
 	}
 	request.Batches = batches
-	return hasRecords, nil
+	return records > 0, nil
 }
 
 // recordsOf yields the records of an encoded AppendRequest. Their keys and values

@@ -28,6 +28,10 @@ const (
 	recordOverhead = 1 + binary.MaxVarintLen64 + 5*binary.MaxVarintLen32
 )
 
+// ErrTooManyRecords means that an append passes [MaxRecords].
+var ErrTooManyRecords = errkind.Invalid.Errorf(
+	"records has more than %d entries: send them in several appends", MaxRecords)
+
 // Records yields the same records each time it is used, or stops at an error. It
 // may reuse the slice of one record's headers for the next.
 type Records = iter.Seq2[batch.Record, error]
@@ -55,7 +59,7 @@ func Measure(records Records, maxBatchBytes int64) (Plan, error) {
 			return Plan{}, err
 		}
 		if count == MaxRecords {
-			return Plan{}, errkind.Invalid.Errorf("records has more than %d entries: send them in several appends", MaxRecords)
+			return Plan{}, ErrTooManyRecords
 		}
 		size := encodedSize(&record)
 		if current.add(&record, size, maxBatchBytes) {
