@@ -14,7 +14,7 @@ const (
 )
 
 // DialOptions returns options for [grpc.NewClient], to which the caller adds
-// credentials. A stream may then buffer 8 MiB that has not been received yet.
+// credentials. Each stream may then buffer up to 8 MiB ahead of its reader.
 //
 // The data of a Fetch, ReadSegment or ReadIndex reply is copied once, where gRPC
 // would copy it twice. Recv gives each reply memory of its own. RecvMsg reuses

@@ -12,10 +12,11 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// headBytes holds the other fields of a frame, with the longest topic name.
+// headBytes is enough for the fields that come before a reply's data, even with the longest topic name.
 const headBytes = 512
 
-// codec is gRPC's own, but for frames whose data comes last, as a sidecar sends them.
+// codec decodes replies whose data is their last field, as a sidecar sends them,
+// with a single copy. It leaves every other message to gRPC's own codec.
 type codec struct{ encoding.CodecV2 }
 
 func (c codec) Unmarshal(wire mem.BufferSlice, message any) error {
@@ -57,8 +58,8 @@ func dataOf(message any) (*[]byte, protowire.Number) {
 	return nil, 0
 }
 
-// split finds in head the start of a field that fills the rest of a message of
-// total bytes, and returns the fields before it.
+// split looks in head, the start of a message of total bytes, for a field that fills
+// the rest of the message. It returns the fields before it, and where its data starts.
 func split(head []byte, field protowire.Number, total int) (others []byte, start int, ok bool) {
 	for at := 0; ; {
 		number, kind, tagBytes := protowire.ConsumeTag(head[at:])

@@ -11,9 +11,10 @@ import (
 // garbageBytes is how far a large heap of buffers may grow between collections.
 const garbageBytes = 48 << 20
 
-// gcPercent is Go's default, but for a heap that is mostly buffers. Those cost a
-// collection next to nothing, and the default would let garbage grow as large as
-// the cache and the memory budget together.
+// gcPercent returns the value for GOGC. Go's default of 100 lets garbage grow as
+// large as the live heap, which here is mostly the cache and other buffers. Buffers
+// hold no pointers, so collecting more often costs little. The result allows
+// garbageBytes, or as much as a collection has to scan if that is more.
 func gcPercent(liveBytes, scannedBytes uint64) int {
 	return int(min(max(100*max(garbageBytes, scannedBytes)/max(liveBytes, 1), 1), 100))
 }

@@ -80,8 +80,10 @@ func same(messages ...[]byte) func(int) [][]byte { return func(int) [][]byte { r
 // memoryLoad prepares its data once, and returns what is done to each new sidecar.
 type memoryLoad struct {
 	name    string
-	prepare func(b *testing.B) func(s *server)
+	prepare preparation
 }
+
+type preparation = func(*testing.B) func(*server)
 
 // BenchmarkMemory reports the peak RSS of a sidecar with default settings under
 // loads that are hard on memory. With -peer, choose rows that the peer survives.
@@ -116,7 +118,7 @@ func (s *server) alter(key, value string) {
 	s.burst(1, 1, pb.AdminService_AlterConfigs_FullMethodName, codes.OK, same(encode(s.b, request)))
 }
 
-func appending(calls, connections int, want codes.Code, request func(b *testing.B) []byte) func(*testing.B) func(*server) {
+func appending(calls, connections int, want codes.Code, request func(b *testing.B) []byte) preparation {
 	return func(b *testing.B) func(*server) {
 		wire := request(b)
 		return func(s *server) { s.burst(calls, connections, appendMethod, want, same(wire)) }
@@ -131,7 +133,7 @@ func compressedLoads() []memoryLoad {
 	bomb := func(codec batch.Codec, mebibytes int, options ...zstd.EOption) func(*testing.B) []byte {
 		return func(b *testing.B) []byte { return appendOf(b, compressed(b, codec, zeros(mebibytes), options...)) }
 	}
-	searching := func(calls int, remote bool) func(*testing.B) func(*server) {
+	searching := func(calls int, remote bool) preparation {
 		return func(b *testing.B) func(*server) {
 			wire := bomb(batch.Gzip, 255)(b)
 			search := encode(b, &pb.ListOffsetsRequest{Topic: memoryTopic, TimestampMs: new(int64(1000))})

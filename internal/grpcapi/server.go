@@ -23,8 +23,8 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// livenessService is the name under which the health service says "alive". The
-// empty name, and each service's own, say "ready".
+// livenessService is the name under which the health service reports that the
+// process is alive. The empty name, and each service's own name, report readiness.
 const livenessService = "liveness"
 
 // Options are the parts of a sidecar that the services use.
@@ -52,7 +52,7 @@ type Server struct {
 	Options
 	grpc   *grpc.Server
 	health *health.Server
-	// readiness has the health service's names that say "ready".
+	// readiness has the names under which the health service reports readiness.
 	readiness []string
 	// overdue ends when shutdown has waited long enough for calls to finish.
 	overdue    context.Context

@@ -6,15 +6,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// unpace turns congestion control down to the simplest on a connection that
-// never leaves the machine. BBR would set a timer for every packet.
-func unpace(conn net.Conn) {
+// useRenoOnLoopback chooses the simplest congestion control for a connection that
+// never leaves the machine. BBR, a common default, sets a timer for every packet.
+// docs/performance.md has what this saves.
+func useRenoOnLoopback(conn net.Conn) {
 	tcp, ok := conn.(*net.TCPConn)
 	if !ok || !tcp.RemoteAddr().(*net.TCPAddr).IP.IsLoopback() {
 		return
 	}
 	if raw, err := tcp.SyscallConn(); err == nil {
 		// Reno is always built in and allowed. A failure costs only speed.
-		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+		})
 	}
 }

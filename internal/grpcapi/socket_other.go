@@ -4,4 +4,4 @@ package grpcapi
 
 import "net"
 
-func unpace(net.Conn) {}
+func useRenoOnLoopback(net.Conn) {}

@@ -28,6 +28,11 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
+const (
+	appendMethod = pb.LogService_Append_FullMethodName
+	uploadMethod = pb.SegmentService_UploadSegment_FullMethodName
+)
+
 // rawCodec sends bytes as they are, and ignores replies.
 type rawCodec struct{}
 
@@ -43,7 +48,8 @@ func (rawCodec) Unmarshal(mem.BufferSlice, any) error { return nil }
 func (r *rig) sendRaw(conn *grpc.ClientConn, method string, messages ...[]byte) error {
 	ctx, cancel := context.WithCancel(r.ctx)
 	defer cancel()
-	stream, err := conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method, grpc.ForceCodecV2(rawCodec{}))
+	both := &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}
+	stream, err := conn.NewStream(ctx, both, method, grpc.ForceCodecV2(rawCodec{}))
 	if err != nil {
 		return err
 	}
@@ -91,7 +97,8 @@ func (r *rig) stallLargeAppend() (conn *grpc.ClientConn, outcome <-chan error) {
 	conn, sent := r.dialThrottled(mib)
 	failed := make(chan error, 1)
 	go func() {
-		failed <- errOf(pb.NewLogServiceClient(conn).Append(r.ctx, &pb.AppendRequest{Topic: "stalled", Batches: megabyteBatches(8)}))
+		request := &pb.AppendRequest{Topic: "stalled", Batches: megabyteBatches(8)}
+		failed <- errOf(pb.NewLogServiceClient(conn).Append(r.ctx, request))
 	}()
 	r.eventually(func(t *assert.CollectT) { require.Greater(t, sent.Load(), int64(mib)) })
 	return conn, failed
@@ -143,17 +150,17 @@ func TestRequestsPastALimitAreRefusedBeforeTheyAreDecoded(t *testing.T) {
 		code    codes.Code
 		mention string
 	}{
-		{pb.LogService_Append_FullMethodName, slices.Concat(topic, empties(5, 2_000_001)), codes.InvalidArgument, "records has more than 2000000"},
-		{pb.LogService_Append_FullMethodName, slices.Concat(topic, bytesField(5, empties(3, 2_000_000))), codes.InvalidArgument, "records[0].headers"},
-		{pb.LogService_Append_FullMethodName, bytesField(1, make([]byte, mib)), codes.InvalidArgument, "topic"},
-		{pb.LogService_Append_FullMethodName, topic[:2], codes.InvalidArgument, "not a valid protobuf"},
-		{pb.LogService_Append_FullMethodName, make([]byte, 64*mib+1), codes.ResourceExhausted, "67108864"},
+		{appendMethod, slices.Concat(topic, empties(5, 2_000_001)), codes.InvalidArgument, "records has more than 2000000"},
+		{appendMethod, slices.Concat(topic, bytesField(5, empties(3, 2_000_000))), codes.InvalidArgument, "records[0].headers"},
+		{appendMethod, bytesField(1, make([]byte, mib)), codes.InvalidArgument, "topic"},
+		{appendMethod, topic[:2], codes.InvalidArgument, "not a valid protobuf"},
+		{appendMethod, make([]byte, 64*mib+1), codes.ResourceExhausted, "67108864"},
 		{pb.LogService_Fetch_FullMethodName, empties(1, 2_000_000), codes.InvalidArgument, "partitions has too many"},
 		{pb.LogService_Fetch_FullMethodName, make([]byte, 4*mib+1), codes.ResourceExhausted, "4194304"},
 		{pb.AdminService_AlterConfigs_FullMethodName, empties(3, 2_000_000), codes.InvalidArgument, "delete has too many"},
 		{pb.AdminService_DescribeLogDirs_FullMethodName, empties(1, 2_000_000), codes.InvalidArgument, "topics has too many"},
 		{pb.SegmentService_CopySegment_FullMethodName, empties(3, 2_000_000), codes.InvalidArgument, "indexes has too many"},
-		{pb.SegmentService_UploadSegment_FullMethodName, bytesField(1, epochs), codes.InvalidArgument, "segment_leader_epochs has too many"},
+		{uploadMethod, bytesField(1, epochs), codes.InvalidArgument, "segment_leader_epochs has too many"},
 		{healthpb.Health_Check_FullMethodName, bytesField(1, make([]byte, 5000)), codes.ResourceExhausted, "4096"},
 	} {
 		var before, after runtime.MemStats
@@ -163,8 +170,8 @@ func TestRequestsPastALimitAreRefusedBeforeTheyAreDecoded(t *testing.T) {
 		require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(24*mib), c.mention)
 	}
 	request := slices.Concat(topic, empties(5, 1))
-	requireCode(t, codes.InvalidArgument, r.sendRaw(conn, pb.LogService_Append_FullMethodName, request, request), "more than one request")
-	requireCode(t, codes.InvalidArgument, r.sendRaw(conn, pb.LogService_Append_FullMethodName), "no request")
+	requireCode(t, codes.InvalidArgument, r.sendRaw(conn, appendMethod, request, request), "more than one request")
+	requireCode(t, codes.InvalidArgument, r.sendRaw(conn, appendMethod), "no request")
 }
 
 func TestAnAppendOfManyBatchesKeepsEachOne(t *testing.T) {
@@ -175,8 +182,9 @@ func TestAnAppendOfManyBatchesKeepsEachOne(t *testing.T) {
 		want = append(want, []byte(itoa(i)))
 		batches = batch.Encode(batches, []batch.Record{{Timestamp: -1, Value: want[i]}})
 	}
-	require.NoError(t, errOf(r.Append(r.ctx, &pb.AppendRequest{Topic: "t", Batches: batches})))
-	require.NoError(t, errOf(r.Append(r.ctx, &pb.AppendRequest{Topic: "t", Batches: batches}, grpc.UseCompressor(gzip.Name))))
+	request := &pb.AppendRequest{Topic: "t", Batches: batches}
+	require.NoError(t, errOf(r.Append(r.ctx, request)))
+	require.NoError(t, errOf(r.Append(r.ctx, request, grpc.UseCompressor(gzip.Name))))
 	require.Equal(t, slices.Concat(want, want), r.consume(t, "t", 0, 0, 2600))
 }
 
@@ -200,12 +208,13 @@ func TestUploadsOfMessagesLargerThanTheBudgetAllFinish(t *testing.T) {
 	var segments []*pb.RemoteLogSegmentMetadata
 	for range 4 {
 		m := &pb.RemoteLogSegmentMetadata{
-			RemoteLogSegmentId: newID("t"), MaxTimestampMs: 1, SegmentSizeInBytes: int64(len(log)), SegmentLeaderEpochs: map[int32]int64{0: 0},
+			RemoteLogSegmentId: newID("t"), MaxTimestampMs: 1, SegmentSizeInBytes: int64(len(log)),
+			SegmentLeaderEpochs: map[int32]int64{0: 0},
 		}
 		segments = append(segments, m)
 		first := marshal(&pb.UploadSegmentRequest{Part: &pb.UploadSegmentRequest_Metadata{Metadata: m}})
 		uploads.Go(func() error {
-			return r.sendRaw(conn, pb.SegmentService_UploadSegment_FullMethodName, first, index, withUnknownField, bytesField(3, log[1000:]))
+			return r.sendRaw(conn, uploadMethod, first, index, withUnknownField, bytesField(3, log[1000:]))
 		})
 	}
 	require.NoError(t, uploads.Wait())
@@ -243,7 +252,7 @@ func TestACallWithoutACertificateIsRefusedBeforeItsRequestIsRead(t *testing.T) {
 	require.NoError(t, err)
 	defer conn.Close()
 	// No request is ever sent, so a sidecar that read first would never answer.
-	stream, err := conn.NewStream(r.ctx, &grpc.StreamDesc{ClientStreams: true}, pb.LogService_Append_FullMethodName)
+	stream, err := conn.NewStream(r.ctx, &grpc.StreamDesc{ClientStreams: true}, appendMethod)
 	require.NoError(t, err)
 	requireCode(t, codes.Unauthenticated, stream.RecvMsg(&pb.AppendResponse{}))
 	require.NoError(t, errOf(healthpb.NewHealthClient(conn).Check(r.ctx, &healthpb.HealthCheckRequest{})))

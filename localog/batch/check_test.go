@@ -112,7 +112,9 @@ func legacyMessage(offset, timestamp int64, codec Codec, value []byte) []byte {
 func TestChecksAndSearchesDoNotHoldTheUnpackedRecords(t *testing.T) {
 	const most = 4 << 20
 	huge := make([]byte, 16<<20)
-	records := []Record{{Timestamp: 1, Value: huge}, {Timestamp: 2, Headers: make([]RecordHeader, 300_000)}, {Timestamp: 7}}
+	records := []Record{
+		{Timestamp: 1, Value: huge}, {Timestamp: 2, Headers: make([]RecordHeader, 300_000)}, {Timestamp: 7},
+	}
 	messages := slices.Concat(legacyMessage(0, 1, None, huge), legacyMessage(1, 7, None, nil))
 	for _, p := range packings {
 		current, legacy := p.batch(records), legacyMessage(2, 7, p.codec, p.pack(messages))
