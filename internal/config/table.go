@@ -55,8 +55,8 @@ var table = []section{
 			doc: "The address on which the sidecar serves gRPC. An address that other machines can reach needs " +
 				"`tls.client.ca.file` or `listen.insecure`."},
 		{key: "data.dir", def: "tiercel-data", field: required(pathSyntax, func(c *Config) *string { return &c.DataDir }),
-			doc: "The directory that holds `metadata.db`, the settings altered at run time, and the directories that are " +
-				"left at their defaults."},
+			doc: "The directory that holds `metadata.db`, the settings altered at run time, and the directories " +
+				"that are left at their defaults."},
 		{key: "log.dirs", def: inData + "/logs", field: list(pathSyntax, 1, func(c *Config) *[]string { return &c.LogDirs }),
 			doc: "The directories that hold hosted logs. Give one for each drive."},
 		{key: "segment.roots", field: list(pathSyntax, 0, func(c *Config) *[]string { return &c.SegmentRoots }),
@@ -72,20 +72,22 @@ var table = []section{
 	}},
 	{"Store", []*setting{
 		{key: "store.url", def: "file://" + inData + "/remote", field: required(storeURLSyntax, func(c *Config) *string { return &c.Store.URL }),
-			doc: "Where remote segments are stored. The default is on the local disk, so it does not protect against " +
-				"losing that disk."},
+			doc: "Where remote segments are stored. The default is on the local disk, so it does not protect " +
+				"against losing that disk."},
 		{key: "store.endpoint", field: optional(endpointSyntax, func(c *Config) *string { return &c.Store.Endpoint }),
 			doc: "The S3 server, if it is not AWS. A different host or port counts as [another " +
-				"store](stores.md#changing-the-store). Credentials come from the standard AWS chain, and are refreshed."},
+				"store](stores.md#changing-the-store). Credentials come from the standard AWS chain, and are " +
+				"refreshed."},
 		{key: "store.region", field: optional(nameSyntax, func(c *Config) *string { return &c.Store.Region }),
 			doc: "The bucket's region. If it is not set, it comes from the AWS environment."},
 		{key: "store.driver", def: "aws", field: oneOf(func(c *Config) *string { return &c.Store.Driver }, "aws", "minio"),
 			doc: "The client library for an `s3://` store."},
 		{key: "store.read.only", def: "false", field: boolean(func(c *Config) *bool { return &c.Store.ReadOnly }),
 			doc: "With `true`, the sidecar only lists and reads the store, and never writes or deletes there."},
-		{key: "store.check.required", def: "true", field: boolean(func(c *Config) *bool { return &c.Store.CheckRequired }),
-			doc: "With `true`, the sidecar exits if the start-up check finds the store set up wrongly. With `false`, it " +
-				"stays up and ready, reports the failure, and repeats the check until it passes."},
+		{key: "store.check.required", def: "true",
+			field: boolean(func(c *Config) *bool { return &c.Store.CheckRequired }),
+			doc: "With `true`, the sidecar exits if the start-up check finds the store set up wrongly. With " +
+				"`false`, it stays up and ready, reports the failure, and repeats the check until it passes."},
 		{key: "store.compression", def: "none", field: oneOf(func(c *Config) *string { return &c.Store.Compression }, "none", "zstd"),
 			doc: "How new segments are compressed. Each chunk of 1 MiB is compressed by itself."},
 		{key: "store.encryption.keyring", field: optional(pathSyntax, func(c *Config) *string { return &c.Store.Keyring }),
@@ -97,13 +99,13 @@ var table = []section{
 		{key: "store.sse.kms.key.id", sensitive: true, field: optional(nameSyntax, func(c *Config) *string { return &c.Store.KMSKeyID }),
 			doc: "The key for `sse-kms`. If it is not set, the store uses its default key."},
 		{key: "store.storage.class", field: optional(nameSyntax, func(c *Config) *string { return &c.Store.StorageClass }),
-			doc: "The storage class of segments' data and indexes, such as `STANDARD_IA`. Its objects must be readable " +
-				"without a restore. Other objects keep the store's default class."},
+			doc: "The storage class of segments' data and indexes, such as `STANDARD_IA`. Its objects must be " +
+				"readable without a restore. Other objects keep the store's default class."},
 		{key: "store.stall.timeout.ms", def: "60000", field: duration(1, func(c *Config) *time.Duration { return &c.Store.StallTimeout }),
 			doc: "A request to the store is cancelled once it has made no progress for this long."},
 		{key: "store.upload.part.bytes", def: "16777216", field: size(5*mib, 5*gib, func(c *Config) *int64 { return &c.Store.PartBytes }),
-			doc: "The size of each part of a multipart upload, rounded up to whole MiB. It is raised for a segment that " +
-				"would need more than 10,000 parts."},
+			doc: "The size of each part of a multipart upload, rounded up to whole MiB. It is raised for a segment " +
+				"that would need more than 10,000 parts."},
 		{key: "store.upload.concurrency", def: "4", field: count(1, 256, func(c *Config) *int { return &c.Store.UploadConcurrency }),
 			doc: "How many parts of one segment are sent at once."},
 	}},
@@ -118,16 +120,16 @@ var table = []section{
 		{key: "remote.log.manager.fetch.max.bytes.per.second", def: never, dynamic: true, field: size(1, noMax, func(c *Config) *int64 { return &c.FetchBytesPerSecond }),
 			doc: "The highest rate of all reads of remote data together."},
 		{key: "remote.refresh.pages.per.pass", def: "2", field: count(0, 1<<20, func(c *Config) *int { return &c.RefreshPages }),
-			doc: "How many pages of the store's listing each background pass reads, to learn what other sidecars have " +
-				"copied or deleted. 0 turns this off."},
+			doc: "How many pages of the store's listing each background pass reads, to learn what other sidecars " +
+				"have copied or deleted. 0 turns this off."},
 	}},
 	{"Reading and memory", []*setting{
 		{key: "fetch.max.bytes", def: "57671680", dynamic: true, field: size(kib, noMax, func(c *Config) *int64 { return &c.FetchMaxBytes }),
-			doc: "The most bytes that one `Fetch` or `ReadSegment` returns. A fetch's first batch is returned even if it " +
-				"is larger."},
+			doc: "The most bytes that one `Fetch` or `ReadSegment` returns. A fetch's first batch is returned even " +
+				"if it is larger."},
 		{key: "memory.budget.bytes", def: "134217728", field: size(16*mib, noMax, func(c *Config) *int64 { return &c.MemoryBudgetBytes }),
-			doc: "The memory that fetches, uploads and read-ahead share. Work that does not fit waits until memory is " +
-				"free."},
+			doc: "The memory that fetches, uploads and read-ahead share. Work that does not fit waits until memory " +
+				"is free."},
 		{key: "cache.memory.bytes", def: "134217728", field: size(4<<20, noMax, func(c *Config) *int64 { return &c.CacheMemoryBytes }),
 			doc: "The size of the cache of remote data in memory."},
 		{key: "cache.disk.bytes", def: "0", field: size(0, noMax, func(c *Config) *int64 { return &c.CacheDiskBytes }),
@@ -139,15 +141,15 @@ var table = []section{
 	}},
 	{"Hosted logs", []*setting{
 		{key: "log.segment.bytes", topicKey: "segment.bytes", def: "1073741824", field: size(14, tib, func(c *Config) *int64 { return &c.TopicDefaults.SegmentBytes }),
-			doc: "The size at which a segment rolls, which means that it is closed and a new one begins. A size below 1 " +
-				"MiB causes a warning. Kafka cannot open a segment larger than 2147483647 bytes."},
+			doc: "The size at which a segment rolls, which means that it is closed and a new one begins. A size " +
+				"below 1 MiB causes a warning. Kafka cannot open a segment larger than 2147483647 bytes."},
 		{key: "log.roll.ms", topicKey: "segment.ms", also: []alternative{{"log.roll.hours", hourMs}}, def: oneWeek, field: millis(1, func(c *Config) *int64 { return &c.TopicDefaults.SegmentMs }),
 			doc: "The age at which a segment rolls, even if the log is idle."},
 		{key: "log.roll.jitter.ms", topicKey: "segment.jitter.ms", also: []alternative{{"log.roll.jitter.hours", hourMs}}, def: "0", field: millis(0, func(c *Config) *int64 { return &c.TopicDefaults.SegmentJitterMs }),
 			doc: "A segment rolls early by a random time of up to this much."},
 		{key: "log.index.size.max.bytes", topicKey: "segment.index.bytes", def: "10485760", field: size(4, math.MaxInt32, func(c *Config) *int64 { return &c.TopicDefaults.SegmentIndexBytes }),
-			doc: "A segment rolls when one of its indexes reaches this size. If `segment.bytes` is above 2 GiB, the " +
-				"limit grows in proportion."},
+			doc: "A segment rolls when one of its indexes reaches this size. If `segment.bytes` is above 2 GiB, " +
+				"the limit grows in proportion."},
 		{key: "log.index.interval.bytes", topicKey: "index.interval.bytes", def: "4096", field: size(0, math.MaxInt32, func(c *Config) *int64 { return &c.TopicDefaults.IndexIntervalBytes }),
 			doc: "How many bytes of the log lie between two index entries."},
 		{key: "message.max.bytes", topicKey: "max.message.bytes", def: "1048588", field: size(0, math.MaxInt32, func(c *Config) *int64 { return &c.TopicDefaults.MaxMessageBytes }),
@@ -157,17 +159,17 @@ var table = []section{
 		{key: "log.flush.interval.ms", topicKey: "flush.ms", also: []alternative{{"log.flush.scheduler.interval.ms", 1}}, def: never, field: millis(0, func(c *Config) *int64 { return &c.TopicDefaults.FlushMs }),
 			doc: "Buffered appends are synced to disk after this time."},
 		{key: "log.retention.bytes", topicKey: "retention.bytes", def: "-1", field: sizeLimit(func(c *Config) *int64 { return &c.TopicDefaults.RetentionBytes }),
-			doc: "Once a partition is larger than this, counting local and remote segments, its oldest segments are " +
-				"deleted. -1 means no limit."},
+			doc: "Once a partition is larger than this, counting local and remote segments, its oldest segments " +
+				"are deleted. -1 means no limit."},
 		{key: "log.retention.ms", topicKey: "retention.ms", also: []alternative{{"log.retention.minutes", minuteMs}, {"log.retention.hours", hourMs}}, def: "-1", field: millis(unlimited, func(c *Config) *int64 { return &c.TopicDefaults.RetentionMs }),
 			doc: "The age at which a segment is deleted from both the disk and the store. -1 means never. Kafka's " +
 				"default is 7 days."},
 		{key: "log.local.retention.bytes", topicKey: "local.retention.bytes", def: "-2", field: size(inherit, noMax, func(c *Config) *int64 { return &c.TopicDefaults.LocalRetentionBytes }),
-			doc: "Once a partition takes more than this on the disk, segments that have been copied to the store are " +
-				"deleted from the disk. -1 means no limit, and -2 means the same as `retention.bytes`."},
+			doc: "Once a partition takes more than this on the disk, segments that have been copied to the store " +
+				"are deleted from the disk. -1 means no limit, and -2 means the same as `retention.bytes`."},
 		{key: "log.local.retention.ms", topicKey: "local.retention.ms", def: oneWeek, field: millis(inherit, func(c *Config) *int64 { return &c.TopicDefaults.LocalRetentionMs }),
-			doc: "The age at which a segment that has been copied to the store is deleted from the disk. -1 means never, " +
-				"and -2 means the same as `retention.ms`."},
+			doc: "The age at which a segment that has been copied to the store is deleted from the disk. -1 means " +
+				"never, and -2 means the same as `retention.ms`."},
 		{key: "remote.storage.enable", topicKey: "remote.storage.enable", def: "true", field: boolean(func(c *Config) *bool { return &c.TopicDefaults.RemoteStorageEnable }),
 			doc: "Whether rolled segments are copied to the store."},
 	}},
@@ -185,8 +187,8 @@ var table = []section{
 		{key: "auth.admin.identities", field: list(identitySyntax, 0, func(c *Config) *[]string { return &c.Auth.Admin }),
 			doc: "The clients that may do everything."},
 		{key: "listen.insecure", def: "false", field: boolean(func(c *Config) *bool { return &c.ListenInsecure }),
-			doc: "With `true`, `listen` may be an address beyond loopback without client authentication. Whoever can " +
-				"reach it can then delete every record."},
+			doc: "With `true`, `listen` may be an address beyond loopback without client authentication. Whoever " +
+				"can reach it can then delete every record."},
 	}},
 	{"Metrics and logging", []*setting{
 		{key: "metrics.listen", field: optional(hostPortSyntax, func(c *Config) *string { return &c.MetricsListen }),

@@ -119,7 +119,8 @@ func (w *objectWriter) add(chunk []byte, crc uint32) (Block, error) {
 			if stored == nil && w.exists {
 				return Block{}, errStale
 			} else if stored == nil {
-				return Block{}, fmt.Errorf("%w: part %d of %s cannot be continued", store.ErrInvalidPart, p.Number-1, w.key)
+				return Block{}, fmt.Errorf("%w: %s cannot be continued after part %d",
+					store.ErrInvalidPart, w.key, p.Number-1)
 			}
 			if err := p.write(stored[w.size-block.Position:][:size], block.Block); err != nil {
 				return Block{}, err
@@ -306,7 +307,8 @@ func (w *objectWriter) discardUpload(ctx context.Context, refusal error) error {
 	refusals++
 	if refusals >= maxRefusals {
 		return errkind.Precondition.Errorf("the store has refused to complete %d uploads of this segment; "+
-			"a store.upload.part.bytes above the segment's size avoids multipart uploads: %s", refusals, refusal.Error())
+			"a store.upload.part.bytes above the segment's size avoids multipart uploads: %s",
+			refusals, refusal.Error())
 	}
 	if err := w.progress.put(refusalsName, refusals); err != nil {
 		return err

@@ -93,7 +93,8 @@ func withEachEncoding(t *testing.T, test func(t *testing.T, newCopy func() *mult
 				files, err := fs.Open(t.TempDir())
 				require.NoError(t, err)
 				bucket := &equalPartsBucket{Bucket: files}
-				up.Bucket, up.Quota, up.PartBytes, up.SpoolDir = bucket, new(limit.Quota), store.MinPartBytes, t.TempDir()
+				up.Bucket, up.Quota = bucket, new(limit.Quota)
+				up.PartBytes, up.SpoolDir = store.MinPartBytes, t.TempDir()
 				return &multipartCopy{Uploader: up, t: t, bucket: bucket, journal: &memoryJournal{}, log: threeParts()}
 			})
 		})
@@ -104,8 +105,10 @@ func withEachEncoding(t *testing.T, test func(t *testing.T, newCopy func() *mult
 func (c *multipartCopy) try(failing string) error {
 	c.bucket.sent, c.bucket.failing = nil, failing
 	src := &Source{
-		Metadata: &pb.RemoteLogSegmentMetadata{RemoteLogSegmentId: testID.Proto(), SegmentSizeInBytes: int64(len(c.log))},
-		File:     bytes.NewReader(c.log), Indexes: c.indexes,
+		Metadata: &pb.RemoteLogSegmentMetadata{
+			RemoteLogSegmentId: testID.Proto(), SegmentSizeInBytes: int64(len(c.log)),
+		},
+		File: bytes.NewReader(c.log), Indexes: c.indexes,
 	}
 	if _, err := c.Upload(c.t.Context(), src, Attempt{Journal: c.journal, Sent: func(int64) {}}); err != nil {
 		return err

@@ -119,8 +119,8 @@ func (s *sidecar) checkStore() error {
 	switch {
 	case err == nil:
 	case errors.Is(err, store.ErrUnavailable), errors.Is(err, store.ErrFull), ctx.Err() != nil:
-		s.log.Warn("the store or its source of credentials is down: existing logs work, and tiering starts once it answers",
-			"error", err)
+		s.log.Warn("the store or its source of credentials is down: "+
+			"existing logs work, and tiering starts once it answers", "error", err)
 	case c.CheckRequired:
 		return err
 	default:

@@ -82,13 +82,15 @@ func TestCheckCostsWhatTheManualSays(t *testing.T) {
 			r.proxy.Reset()
 			_, err := r.check()
 			require.NoError(t, err)
-			require.Contains(t, string(manual), fmt.Sprintf("The check makes %d requests", r.proxy.Total().Requests-forMinIO))
+			requests := r.proxy.Total().Requests - forMinIO
+			require.Contains(t, string(manual), fmt.Sprintf("The check makes %d requests", requests))
 
 			r.proxy.Reset()
 			_, err = Check(t.Context(), r.Bucket, Options{ReadOnly: true})
 			require.NoError(t, err)
-			require.Equal(t, r.proxy.Total().Requests, r.proxy.Count("List").Requests+r.proxy.Count("Get").Requests)
-			require.Contains(t, string(manual), fmt.Sprintf("only lists and reads, in %d requests", r.proxy.Total().Requests))
+			requests = r.proxy.Total().Requests
+			require.Equal(t, requests, r.proxy.Count("List").Requests+r.proxy.Count("Get").Requests)
+			require.Contains(t, string(manual), fmt.Sprintf("only lists and reads, in %d requests", requests))
 		}
 	})
 }
@@ -149,7 +151,7 @@ func TestCheckNamesTheRulesOfOtherBuckets(t *testing.T) {
 			}
 			return fault{}
 		})
-		r.advises("list the unfinished uploads of one key (an S3 Express directory bucket cannot", func(*Options) {})
+		r.advises("list the uploads of one key (an S3 Express directory bucket cannot", func(*Options) {})
 
 		// S3 hides that a key is missing from a caller whose s3:ListBucket does not apply.
 		r.inject("Get", testenv.Deny())
@@ -308,5 +310,20 @@ func TestSlashesAroundThePrefixAndEndpointDoNotMatter(t *testing.T) {
 		r.options.URL = "s3://" + r.server.Bucket
 		r.reopen()
 		r.reads([]byte("data"), r.options.Driver+"/key", 0, 0)
+	})
+}
+
+func TestCheckPassesOnSeaweedFS(t *testing.T) {
+	if os.Getenv("TIERCEL_TEST_SEAWEEDFS") != "1" {
+		t.Skip("set TIERCEL_TEST_SEAWEEDFS=1 to run the check on SeaweedFS")
+	}
+	onServer(t, testenv.SeaweedFS(t).S3, func(t *testing.T, r *rig) {
+		for _, key := range []string{"a/b/1", "a-b/1", "c/1"} {
+			require.NoError(t, r.put(key, []byte("data")))
+			for _, readOnly := range []bool{false, true} {
+				_, err := Check(t.Context(), r.Bucket, Options{ReadOnly: readOnly})
+				require.NoError(t, err)
+			}
+		}
 	})
 }

@@ -22,12 +22,13 @@ func TestDocumentedPolicyAllowsThePrefixAndNoOther(t *testing.T) {
 	require.NotNil(t, policy)
 
 	assume := func(t *testing.T, r *rig, policy string) {
+		policy = strings.NewReplacer("my-bucket", r.server.Bucket, "cluster-1", r.options.Driver).Replace(policy)
 		role := credentials.STSAssumeRole{
 			Client:      &http.Client{Transport: &http.Transport{DisableKeepAlives: true}},
 			STSEndpoint: r.server.Endpoint,
 			Options: credentials.STSAssumeRoleOptions{
 				AccessKey: r.server.AccessKey, SecretKey: r.server.SecretKey, Location: r.server.Region,
-				Policy: strings.NewReplacer("my-bucket", r.server.Bucket, "cluster-1", r.options.Driver).Replace(policy),
+				Policy: policy,
 			},
 		}
 		session, err := role.RetrieveWithCredContext(nil)

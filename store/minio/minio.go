@@ -28,8 +28,8 @@ func Open(ctx context.Context, config store.S3Config) (store.Bucket, error) {
 		return nil, err
 	}
 	if session.FIPS || session.DualStack {
-		return nil, errors.New("the minio driver cannot honour AWS_USE_FIPS_ENDPOINT or AWS_USE_DUALSTACK_ENDPOINT, nor " +
-			"the profile's use_fips_endpoint or use_dualstack_endpoint: use the aws driver, or name that endpoint")
+		return nil, errors.New("the minio driver cannot honour AWS_USE_FIPS_ENDPOINT or AWS_USE_DUALSTACK_ENDPOINT, " +
+			"nor the profile's use_fips_endpoint or use_dualstack_endpoint: use the aws driver, or name that endpoint")
 	}
 	config = session.Config
 	c := &client{

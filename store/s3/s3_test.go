@@ -53,7 +53,8 @@ func TestFIPSAndDualStackAreHonouredOrRefused(t *testing.T) {
 		session, err := s3core.NewSession(t.Context(), config)
 		require.NoError(t, err)
 		var transport hostRecorder
-		require.ErrorContains(t, newBucket(session, &transport).Delete(t.Context(), store.DeleteRequest{Key: "k"}), "not sent")
+		err = newBucket(session, &transport).Delete(t.Context(), store.DeleteRequest{Key: "k"})
+		require.ErrorContains(t, err, "not sent")
 		require.Equal(t, c.host, transport.host, c)
 
 		// Open sends no request.
@@ -76,23 +77,27 @@ func TestEverySpellingOfAnEndpointNamesOneServer(t *testing.T) {
 	// The names are stored in metadata.db, so they must never change.
 	for want, spellings := range map[string][]spelling{
 		"store.test": {
-			{endpoint: "https://store.test"}, {endpoint: "https://Store.Test.:443/"}, {endpoint: "http://store.test:80"},
+			{endpoint: "https://store.test"}, {endpoint: "https://Store.Test.:443/"},
+			{endpoint: "http://store.test:80"},
 			{variables: "AWS_ENDPOINT_URL=https://store.test"}, {variables: "AWS_ENDPOINT_URL_S3=https://store.test"},
 			{profile: "endpoint_url = https://store.test"}, {endpoint: "https://store.test", region: "cn-north-1"},
 		},
 		"store.test:9000": {{endpoint: "http://store.test:9000"}, {endpoint: "https://store.test:9000"}},
 		"AWS commercial": {
-			{}, {region: "eu-west-1"}, {variables: "AWS_USE_FIPS_ENDPOINT=true"}, {endpoint: "https://s3.amazonaws.com"},
-			{endpoint: "https://s3-fips.dualstack.us-east-2.amazonaws.com"},
+			{}, {region: "eu-west-1"}, {variables: "AWS_USE_FIPS_ENDPOINT=true"},
+			{endpoint: "https://s3.amazonaws.com"}, {endpoint: "https://s3-fips.dualstack.us-east-2.amazonaws.com"},
 		},
-		"AWS cn":     {{region: "cn-north-1"}, {region: "cn-north-1", endpoint: "https://s3.cn-north-1.amazonaws.com.cn"}},
+		"AWS cn": {
+			{region: "cn-north-1"}, {region: "cn-north-1", endpoint: "https://s3.cn-north-1.amazonaws.com.cn"},
+		},
 		"AWS us-gov": {{region: "us-gov-west-1"}},
 
 		"s3-1.us-east-2.elb.amazonaws.com": {{endpoint: "https://s3-1.us-east-2.elb.amazonaws.com"}},
 	} {
 		for _, s := range spellings {
 			configure(t, s.variables, s.profile)
-			session, err := s3core.NewSession(t.Context(), store.S3Config{Bucket: "bucket", Endpoint: s.endpoint, Region: s.region})
+			config := store.S3Config{Bucket: "bucket", Endpoint: s.endpoint, Region: s.region}
+			session, err := s3core.NewSession(t.Context(), config)
 			require.NoError(t, err)
 			require.Equal(t, want, session.Server(), s)
 		}

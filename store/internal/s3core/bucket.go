@@ -43,8 +43,9 @@ func (b *bucket) Put(ctx context.Context, req store.PutRequest) (err error) {
 	if err := rules.Put(req); err != nil {
 		return err
 	}
+	class := cmp.Or(req.StorageClass, b.Config.StorageClass)
 	_, unconfirmed, err := b.sendChecked(ctx, &b.puts, req.Body, req.CRC32C, func(ctx context.Context, body Payload) error {
-		return b.client.Put(ctx, b.Config.Prefix+req.Key, cmp.Or(req.StorageClass, b.Config.StorageClass), body, req.IfAbsent)
+		return b.client.Put(ctx, b.Config.Prefix+req.Key, class, body, req.IfAbsent)
 	})
 	if unconfirmed {
 		return fmt.Errorf("%w: it has stopped confirming checksums", store.ErrUnavailable)

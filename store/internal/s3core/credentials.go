@@ -85,12 +85,11 @@ func (c *credentialChain) explain(provider aws.CredentialsProvider, err error) e
 		refused = status/100 == 4 && status != http.StatusRequestTimeout && status != http.StatusTooManyRequests &&
 			!isTransient(err)
 	}
+	message = printable(message, aws.Credentials{})
 	if refused {
-		return &replyError{kind: store.ErrDenied, code: credentialsRefused, message: printable(message, aws.Credentials{})}
+		return &replyError{kind: store.ErrDenied, code: credentialsRefused, message: message}
 	}
-	return &replyError{
-		kind: store.ErrUnavailable, code: credentialsUnavailable, message: printable(message, aws.Credentials{}),
-	}
+	return &replyError{kind: store.ErrUnavailable, code: credentialsUnavailable, message: message}
 }
 
 type httpError interface {

@@ -57,8 +57,8 @@ func (s *Session) chooseVariant(ctx context.Context, shared aws.Config) error {
 		return errors.New("AWS_USE_FIPS_ENDPOINT or the profile's use_fips_endpoint is true, but the endpoint is not " +
 			"one of S3's FIPS endpoints: leave the endpoint out, or set AWS_USE_FIPS_ENDPOINT=false")
 	case dualStack && !strings.Contains(endpoint, ".dualstack."):
-		return errors.New("AWS_USE_DUALSTACK_ENDPOINT or the profile's use_dualstack_endpoint is true, but the endpoint " +
-			"is not one of S3's dual-stack endpoints: leave the endpoint out, or set AWS_USE_DUALSTACK_ENDPOINT=false")
+		return errors.New("AWS_USE_DUALSTACK_ENDPOINT or the profile's use_dualstack_endpoint is true, but the " +
+			"endpoint is not one of S3's dual-stack endpoints: leave it out, or set AWS_USE_DUALSTACK_ENDPOINT=false")
 	}
 	return nil
 }
