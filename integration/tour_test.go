@@ -19,7 +19,7 @@ import (
 
 // awaitTiering is run after each of the README's blocks, where a person would pause. If a sidecar is running, it
 // waits until that answers and has nothing left to copy.
-const awaitTiering = `until [ -z "$(jobs -r)" ] || tiercel status 2>/dev/null | grep -q 'up to date'
+const awaitTiering = `until [ -z "$(jobs -r)" ] || tiercel status 2>/dev/null | grep -qE 'up to date|no log is hosted'
 do sleep 0.1; done
 `
 

@@ -104,7 +104,7 @@ func TestConnectionFailuresSayWhatToDo(t *testing.T) {
 
 func TestStatusSaysWhyTieringIsBehind(t *testing.T) {
 	noQuota := strconv.Itoa(math.MaxInt64)
-	up := &pb.StoreStatus{Available: true}
+	up, hosted := &pb.StoreStatus{Available: true, ViewAgeMs: new(int64(12_000))}, []*pb.PartitionStatus{{Hosted: true}}
 	behind := []*pb.PartitionStatus{{Topic: "a", LagSegments: 2, LagBytes: 3 << 30, LagMs: 90_000}, {Topic: "b", LagSegments: 1, LagBytes: 1 << 30}}
 	copying := []*pb.CopyStatus{{BytesDone: 1 << 39, BytesTotal: 1 << 40}}
 	const lag = "Tiering  BEHIND by 3 segments, 4.0 GiB, 1m30s; "
@@ -112,7 +112,12 @@ func TestStatusSaysWhyTieringIsBehind(t *testing.T) {
 		status      *pb.GetStatusResponse
 		quota, want string
 	}{
-		{&pb.GetStatusResponse{Store: up}, "1", "Tiering  up to date\n"},
+		{&pb.GetStatusResponse{Store: up, Partitions: hosted}, "1", "Tiering  up to date\nView     the store was last listed in full 12s ago\n"},
+		{&pb.GetStatusResponse{Store: up}, "1", "Tiering  no log is hosted here, and no segment is known; "},
+		{&pb.GetStatusResponse{Store: up, Partitions: append(hosted, &pb.PartitionStatus{})}, "1", "; the lag of 1 partition hosted elsewhere is"},
+		{&pb.GetStatusResponse{Store: up, Partitions: hosted, UnattributedError: "denied"}, "1", "waiting; denied\n"},
+		{&pb.GetStatusResponse{Store: &pb.StoreStatus{Available: true, RefreshError: "denied"}, Partitions: hosted}, "1",
+			"not fully known\nView     the store has not been listed in full since the sidecar started; listing it FAILS: denied\n"},
 		{&pb.GetStatusResponse{Store: &pb.StoreStatus{Error: "refused"}, Partitions: behind}, noQuota, "(UNAVAILABLE; refused)\n" + lag + "the store is unavailable"},
 		{&pb.GetStatusResponse{Store: up, Partitions: behind}, noQuota, lag + "waiting for the next background pass"},
 		{&pb.GetStatusResponse{Store: up, Partitions: behind, Copies: copying}, noQuota, lag + "1 segment being copied\n"},

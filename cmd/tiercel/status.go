@@ -68,6 +68,7 @@ func printStatus(w io.Writer, s *pb.GetStatusResponse, copyQuota string, now tim
 	table.row("Sidecar", s.SidecarId+", version "+s.Version)
 	table.row("Store", describeStore(s.Store))
 	table.row("Tiering", describeTiering(s, copyQuota))
+	table.row("View", describeView(s.Store))
 
 	if len(s.Partitions) > 0 {
 		table.row()
@@ -99,9 +100,12 @@ func printStatus(w io.Writer, s *pb.GetStatusResponse, copyQuota string, now tim
 			humanBytes(c.BytesTotal), humanDuration(now.UnixMilli()-c.StartedTimestampMs))
 	}
 
-	if len(failing) > 0 {
+	if len(failing) > 0 || s.UnattributedError != "" {
 		table.row()
 		table.row("FAILING", "LAST ERROR")
+	}
+	if s.UnattributedError != "" {
+		table.row("(unknown)", s.UnattributedError)
 	}
 	for _, p := range failing {
 		table.row(partitionName(p.Topic, p.Partition), p.LastError)
@@ -130,14 +134,30 @@ func describeStore(s *pb.StoreStatus) string {
 	return fmt.Sprintf("%s (%s)", s.GetUrl(), strings.Join(facts, "; "))
 }
 
+// describeView says how old the sidecar's knowledge of the store is.
+func describeView(s *pb.StoreStatus) string {
+	text := "the store has not been listed in full since the sidecar started"
+	if s != nil && s.ViewAgeMs != nil {
+		text = "the store was last listed in full " + humanDuration(*s.ViewAgeMs) + " ago"
+	}
+	if s.GetRefreshError() != "" {
+		text += "; listing it FAILS: " + s.RefreshError
+	}
+	return text
+}
+
 // describeTiering sums up the lag, and gives its most likely cause.
 func describeTiering(s *pb.GetStatusResponse, copyQuota string) string {
-	var segments, bytes, oldestMs, failing int64
+	var segments, bytes, oldestMs, failing, notHosted int64
 	var example *pb.PartitionStatus
 	for _, p := range s.Partitions {
 		segments, bytes, oldestMs = segments+p.LagSegments, bytes+p.LagBytes, max(oldestMs, p.LagMs)
+		if !p.Hosted {
+			notHosted++
+		}
 		if p.LastError != "" {
-			if failing++; example == nil || p.LagMs > example.LagMs {
+			failing++
+			if example == nil || p.LagMs > example.LagMs {
 				example = p
 			}
 		}
@@ -152,6 +172,8 @@ func describeTiering(s *pb.GetStatusResponse, copyQuota string) string {
 		return summary + "; the store is unavailable"
 	case failing > 0:
 		return fmt.Sprintf("%s; %s failing, such as %s: %s", summary, counted(failing, "partition"), partitionName(example.Topic, example.Partition), example.LastError)
+	case s.UnattributedError != "":
+		return summary + "; " + s.UnattributedError
 	case segments > 0 && s.Store.GetReadOnly():
 		return summary + "; store.read.only is set"
 	case len(s.Copies) > 0 && copyQuota != fmt.Sprint(int64(math.MaxInt64)):
@@ -160,6 +182,13 @@ func describeTiering(s *pb.GetStatusResponse, copyQuota string) string {
 		return summary + "; " + copies
 	case segments > 0:
 		return summary + "; waiting for the next background pass"
+	// Only the writer of a log knows which of its segments are still to be copied.
+	case notHosted > 0:
+		return fmt.Sprintf("%s; the lag of %s hosted elsewhere is known only to the broker or owner", summary, counted(notHosted, "partition"))
+	case len(s.Partitions) == 0:
+		return "no log is hosted here, and no segment is known; a broker's lag is known only to the broker"
+	case s.Store.Rebuilding || s.Store.RefreshError != "":
+		return summary + "; what the store holds is not fully known"
 	}
 	return "up to date"
 }

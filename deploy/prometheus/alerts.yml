@@ -16,6 +16,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} met damaged data. Its log names the file or object."
 
+      - alert: TiercelSegmentsMissing
+        expr: increase(tiercel_remote_fetch_missing_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} was asked for a segment that its store does not have. tiercel status names it."
+
       - alert: TiercelLogsOffline
         expr: tiercel_log_offline_partitions > 0 or tiercel_log_dir_offline == 1
         for: 1m

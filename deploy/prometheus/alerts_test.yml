@@ -29,6 +29,19 @@ tests:
           - exp_labels: {severity: critical, job: tiercel, instance: bad}
             exp_annotations: {summary: "bad met damaged data. Its log names the file or object."}
 
+  - name: 'TiercelSegmentsMissing: one read is enough'
+    interval: 1m
+    input_series:
+      - {series: 'tiercel_remote_fetch_missing_total{job="tiercel",instance="bad"}', values: 0x5 1x20}
+      - {series: 'tiercel_remote_fetch_missing_total{job="tiercel",instance="good"}', values: 0x25}
+    alert_rule_test:
+      - {alertname: TiercelSegmentsMissing, eval_time: 5m}
+      - alertname: TiercelSegmentsMissing
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tiercel, instance: bad}
+            exp_annotations: {summary: "bad was asked for a segment that its store does not have. tiercel status names it."}
+
   - name: 'TiercelLogsOffline: a log or a directory'
     interval: 1m
     input_series:

@@ -194,15 +194,31 @@ func TestDamageIsCounted(t *testing.T) {
 	s.awaitMetrics(map[string]int{"data_loss_errors_total": 2, `remote_fetch_errors_total{topic="events"}`: 2})
 }
 
+func TestRefusedCopiesAndMissingSegmentsAreCounted(t *testing.T) {
+	t.Parallel()
+	s := start(t, noStore, t.TempDir(), "metrics.listen=127.0.0.1:0")
+	_, err := s.copy(brokerSegment(t, t.TempDir(), "refused", 0, noisyBatches(0, 1, 10)))
+	require.Equal(t, codes.PermissionDenied, status.Code(err))
+	_, err = s.read(&pb.RemoteLogSegmentId{Topic: "absent", TopicId: "dGllcmNlbC1maXh0dXJlcw", Id: "dGllcmNlbC1maXh0dXJlcw"})
+	require.Equal(t, codes.NotFound, status.Code(err))
+	_, err = s.read(nil)
+	require.Equal(t, codes.InvalidArgument, status.Code(err))
+	s.awaitMetrics(map[string]int{
+		`remote_copy_errors_total{topic="refused"}`:    1,
+		`failing_partitions{topic="refused"}`:          1,
+		`remote_fetch_errors_total{topic="absent"}`:    1,
+		`failing_partitions{topic="absent"}`:           1,
+		`remote_fetch_missing_total`:                   1,
+		`remote_fetch_errors_total{topic="(unknown)"}`: 1,
+		`failing_partitions{topic="(unknown)"}`:        1,
+	})
+}
+
 func TestLabelsAreBounded(t *testing.T) {
 	t.Parallel()
 	const labelled, topics = 200, 210
 	s := start(t, noStore, t.TempDir(), "metrics.listen=127.0.0.1:0", "remote.log.manager.task.interval.ms=30000")
-	// A topic or a method that does not exist must not become a label.
-	_, err := s.read(
-		&pb.RemoteLogSegmentId{Topic: "absent", TopicId: "dGllcmNlbC1maXh0dXJlcw", Id: "dGllcmNlbC1maXh0dXJlcw"},
-	)
-	require.Equal(t, codes.NotFound, status.Code(err))
+	// A method that does not exist must not become a label.
 	require.Error(t, s.conn.Invoke(t.Context(), "/absent/Method", &pb.RollRequest{}, &pb.RollResponse{}))
 	record := noisyBatches(0, 1, 10)
 	for i := range topics {

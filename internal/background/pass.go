@@ -21,6 +21,7 @@ type Pass struct {
 	running, again bool
 	delays         *backoff.ExponentialBackOff
 	retry          *time.Timer
+	err            error
 }
 
 // NewPass returns a pass that tells report the outcome of each run.
@@ -38,10 +39,21 @@ func (p *Pass) Kick() {
 	}
 }
 
+// Err returns the outcome of the last run.
+func (p *Pass) Err() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.err
+}
+
 func (p *Pass) run(ctx context.Context) {
 	var err error
 	for p.goOn(ctx, err) {
-		if err = errkind.Catch(func() error { return p.work(ctx) }); ctx.Err() == nil {
+		err = errkind.Catch(func() error { return p.work(ctx) })
+		if ctx.Err() == nil {
+			p.mu.Lock()
+			p.err = err
+			p.mu.Unlock()
 			p.report(err)
 		}
 	}

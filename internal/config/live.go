@@ -147,6 +147,9 @@ func applyChanges(forTopic bool, before, set map[string]string, del []string) (m
 	after := map[string]string{}
 	maps.Copy(after, before)
 	for _, key := range slices.Sorted(maps.Keys(set)) {
+		if asksForCompaction(key, set[key]) {
+			return nil, invalidf("%s", describeCompaction(key))
+		}
 		s, err := findAlterable(forTopic, key)
 		if err != nil {
 			return nil, err

@@ -24,6 +24,8 @@ type Static struct {
 	defaults map[*setting]string
 	config   Config
 	warnings []string
+	// kafkaKeys were given, and only Kafka has them.
+	kafkaKeys []string
 }
 
 // value is what one source says about a setting.
@@ -64,6 +66,9 @@ func Load(sources Sources) (*Static, error) {
 	s.config = static.config()
 	if err := errors.Join(checkTogether(s.config), static.checkRetention()); err != nil {
 		return nil, err
+	}
+	if len(s.kafkaKeys) > 0 {
+		s.warnings = append(s.warnings, describeKafkaKeys(slices.Compact(slices.Sorted(slices.Values(s.kafkaKeys)))))
 	}
 	if s.config.PprofEnable && s.config.MetricsListen == "" {
 		s.warnings = append(s.warnings, "metrics.pprof.enable is ignored, since metrics.listen is off")
@@ -147,6 +152,14 @@ func (s *Static) addLayer(layer []assignment) error {
 // unknown warns of a key, or refuses it if a typo there could send data to the
 // wrong place.
 func (s *Static) unknown(a assignment) error {
+	if asksForCompaction(a.key, a.text) {
+		s.warnings = append(s.warnings, a.origin+": "+describeCompaction(a.key))
+		return nil
+	}
+	if isKafkaKey(a.key) {
+		s.kafkaKeys = append(s.kafkaKeys, a.key)
+		return nil
+	}
 	name, suggestion := a.key, nearest(a.key, byKey)
 	if a.envName != "" {
 		name, suggestion = a.envName, envName(suggestion)

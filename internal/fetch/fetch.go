@@ -3,25 +3,18 @@ package fetch
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 )
 
-const (
-	parallelPartitions = 16
-	// openPatience is how long partitions with data wait for one that has to be
-	// looked up in the bucket. After that it loses its place in the order.
-	openPatience = 250 * time.Millisecond
-	// remotePoll is how often a waiting fetch looks for new remote segments.
-	remotePoll = time.Second
-)
+const parallelPartitions = 16
 
 // Partition is one partition of a request.
 type Partition struct {
@@ -50,6 +43,8 @@ type Reply struct {
 	Err                          error
 	// Remote is true if the data or the error came from reading a remote segment.
 	Remote bool
+	// Segment is that segment, as far as it is known.
+	Segment ids.SegmentID
 }
 
 // fetch is a fetch in progress.
@@ -58,6 +53,13 @@ type fetch struct {
 	Request
 	parts []*part
 	fail  context.CancelCauseFunc
+
+	// found has the outcomes of lookups in the bucket, of which pending are still to come.
+	found   chan lookup
+	pending int
+	slots   chan struct{}
+	// hasLocal is true if some partition is answered without the store.
+	hasLocal bool
 
 	// cut is true if the request's limit left data unsent.
 	cut atomic.Bool
@@ -74,9 +76,16 @@ type part struct {
 	log   log
 	// err, once set, is the partition's answer.
 	err error
-	// opened is nil once log or err is known and has been noticed.
-	opened chan struct{}
-	sent   int64
+	// opened is true once log or err is known, and pending while a lookup is running.
+	opened, pending bool
+	// idle, if set, ends a remote read that makes no progress, and stalled is true once it has.
+	idle    *time.Timer
+	stalled bool
+	// late is true if it was pending when the limit was shared out.
+	late bool
+	// segment is the last remote segment that was read.
+	segment ids.ID
+	sent    int64
 	// answered is true if the last frame said all there is to say.
 	answered bool
 	// starved is true if the partition could use more than it was allowed.
@@ -95,135 +104,10 @@ func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) er
 	for i, p := range request.Partitions {
 		f.parts = append(f.parts, &part{Partition: p, index: i})
 	}
-	for deadline := time.Now().Add(request.MaxWait); ; {
-		f.openAll(ctx, &lookups)
-		left := time.Until(deadline)
-		if left <= 0 || ctx.Err() != nil || f.satisfied() || !f.await(ctx, left) {
-			break
-		}
-	}
+	f.awaitData(ctx, &lookups)
 	f.readShares(ctx)
 	f.readLeftover(ctx)
 	return f.cut.Load(), context.Cause(ctx)
-}
-
-// openAll finds each partition's range. Those in the bucket are asked at once,
-// and left with opened set if they are slow while others have data.
-func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
-	var slots chan struct{}
-	for _, p := range f.parts {
-		if p.err != nil {
-			continue
-		}
-		open := func() {
-			p.err = errkind.Catch(func() (err error) {
-				if p.log, err = f.open(ctx, p.Partition.Partition, p.Offset); err != nil {
-					return err
-				}
-				return p.log.check(p.Offset)
-			})
-		}
-		if l, err := f.Logs.Hosted(p.Partition.Partition); l != nil || err != nil || len(f.parts) == 1 {
-			open()
-			continue
-		}
-		if slots == nil {
-			slots = make(chan struct{}, parallelPartitions)
-		}
-		opened := make(chan struct{})
-		p.opened = opened
-		lookups.Go(func() {
-			slots <- struct{}{}
-			open()
-			<-slots
-			close(opened)
-		})
-	}
-	for waiting := slots != nil; waiting; {
-		waiting = !f.noticeOpened(ctx) && !f.anyData()
-	}
-}
-
-// noticeOpened waits a while, and reports whether every partition is open.
-func (f *fetch) noticeOpened(ctx context.Context) bool {
-	patience, cancel := context.WithTimeout(context.WithoutCancel(ctx), openPatience)
-	defer cancel()
-	all := true
-	for _, p := range f.parts {
-		if p.opened == nil {
-			continue
-		}
-		select {
-		case <-p.opened:
-		case <-patience.Done():
-		}
-		select {
-		case <-p.opened:
-			p.opened = nil
-		default:
-			all = false
-		}
-	}
-	return all
-}
-
-func (p *part) hasData() bool { return p.opened == nil && p.err == nil && p.Offset < p.log.End }
-
-func (f *fetch) anyData() bool {
-	for _, p := range f.parts {
-		if p.hasData() {
-			return true
-		}
-	}
-	return false
-}
-
-// satisfied reports whether waiting any longer would be pointless.
-func (f *fetch) satisfied() bool {
-	var total int64
-	for _, p := range f.parts {
-		if p.opened != nil || p.err != nil {
-			return true
-		}
-		if total < f.MinBytes && p.hasData() {
-			// Data past a limit counts, since no wait would add to the reply.
-			most := min(p.MaxBytes, f.MaxBytes, f.MinBytes)
-			if bound, more := f.measure(p, most, true); more {
-				total += max(bound, most)
-			} else {
-				total += bound
-			}
-		}
-	}
-	return total >= min(f.MinBytes, f.MaxBytes)
-}
-
-// await returns when a partition may have grown, or after the time given. It
-// returns false if told to hurry.
-func (f *fetch) await(ctx context.Context, most time.Duration) bool {
-	for _, p := range f.parts {
-		if p.log.hosted == nil {
-			most = min(most, remotePoll)
-		}
-	}
-	ctx, wake := context.WithTimeout(ctx, most)
-	var waiters sync.WaitGroup
-	for _, p := range f.parts {
-		if p.log.hosted != nil {
-			waiters.Go(func() {
-				_ = p.log.hosted.Local.Wait(ctx, p.log.End, false) // Opening it again shows any failure.
-				wake()
-			})
-		}
-	}
-	defer waiters.Wait()
-	defer wake()
-	select {
-	case <-ctx.Done():
-		return true
-	case <-f.Hurry:
-		return false
-	}
 }
 
 // readShares shares the limit out in the request's order, by what is known
@@ -231,8 +115,9 @@ func (f *fetch) await(ctx context.Context, most time.Duration) bool {
 func (f *fetch) readShares(ctx context.Context) {
 	var local, remote []func()
 	left, first := f.MaxBytes, true
+	f.hasLocal = slices.ContainsFunc(f.parts, func(p *part) bool { return p.log.hosted != nil && p.Offset >= p.log.localStart })
 	for _, p := range f.parts {
-		if p.opened != nil {
+		if p.late = p.pending; p.late {
 			continue
 		}
 		if !p.hasData() {
@@ -278,14 +163,10 @@ func runAll(steps []func()) {
 
 // readLeftover gives what the shares left unused to those that came short.
 func (f *fetch) readLeftover(ctx context.Context) {
+	f.finishLookups(ctx)
 	for _, p := range f.parts {
-		late := p.opened != nil
-		if late {
-			<-p.opened
-			p.opened = nil
-		}
 		// The first batch passes on if the partition that had the right to it failed.
-		if late || p.starved || f.total == 0 && p.hasData() {
+		if p.late || p.starved || f.total == 0 && p.hasData() && !p.stalled {
 			if p.hasData() {
 				f.read(ctx, p, min(p.MaxBytes-p.sent, f.MaxBytes-f.total), f.total == 0)
 			}
@@ -311,7 +192,8 @@ func (f *fetch) emit(p *part, frame *limit.Frame, remote bool) error {
 		p.sent += int64(len(frame.Data))
 	}
 	p.answered = true
-	if err := f.send(Reply{p.index, frame, p.Offset, p.log.Start, p.log.End, p.err, remote}); err != nil {
+	segment := ids.SegmentID{Partition: p.log.Partition, ID: p.segment}
+	if err := f.send(Reply{p.index, frame, p.Offset, p.log.Start, p.log.End, p.err, remote, segment}); err != nil {
 		f.fail(err)
 		return errNotSent
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
 
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/errkind"
@@ -23,6 +24,8 @@ const (
 	// rereads is how often in a row a read starts over because a segment went meanwhile.
 	rereads = 3
 )
+
+var errStoreIdle = errors.New("the store has sent nothing for too long")
 
 // measure returns a bound on what read sends, and whether the log may have more
 // than most. It asks the disk and the metadata, and leaves their failures for
@@ -68,6 +71,21 @@ func (f *fetch) measure(p *part, most int64, exempt bool) (bound int64, more boo
 // read sends up to allowance bytes of a partition, or if it is exempt at least
 // one batch. It leaves a failure in the partition.
 func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool) {
+	// Beside local partitions, a read that the store leaves waiting ends with what it
+	// has. Its download goes on, for the next fetch.
+	if f.hasLocal && p.Offset < p.log.localStart {
+		var cancel context.CancelCauseFunc
+		ctx, cancel = context.WithCancelCause(ctx)
+		defer cancel(nil)
+		p.idle = time.AfterFunc(f.storeTimeout(), func() { cancel(errStoreIdle) })
+		defer func() {
+			p.idle.Stop()
+			p.idle = nil
+			if errors.Is(p.err, context.Canceled) && errors.Is(context.Cause(ctx), errStoreIdle) {
+				p.err, p.starved, p.stalled = nil, false, true
+			}
+		}()
+	}
 	p.err = errkind.Catch(func() error {
 		for start, tries := p.sent, 0; p.Offset < p.log.End; {
 			t := &transfer{fetch: f, part: p, room: allowance - (p.sent - start), exempt: exempt && p.sent == start}
@@ -127,6 +145,8 @@ type transfer struct {
 	exempt bool
 	// full is set when the next batch does not fit the room.
 	full bool
+	// midBatch is true between the frames of one large batch.
+	midBatch bool
 
 	source        io.ReaderAt
 	position, end int64
@@ -163,6 +183,7 @@ func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
 	if err != nil {
 		return false, err
 	}
+	t.segment = place.ID.ID
 	if place.Metadata.SegmentSizeInBytes == 0 {
 		t.Offset, t.answered = place.Until, false
 		return true, nil
@@ -316,7 +337,8 @@ func (t *transfer) pumpLarge(h batch.Header) error {
 			frame.Free()
 			return err
 		}
-		if left -= int64(n); left == 0 {
+		left -= int64(n)
+		if t.midBatch = left > 0; !t.midBatch {
 			t.Offset = h.LastOffset() + 1
 		}
 		if err := t.deliver(frame, int64(n)); err != nil {
@@ -329,5 +351,12 @@ func (t *transfer) pumpLarge(h batch.Header) error {
 func (t *transfer) deliver(frame *limit.Frame, size int64) error {
 	frame.Data = frame.Data[:size]
 	t.position, t.room = t.position+size, t.room-size
+	// Once part of a batch has been sent, the rest must follow.
+	if t.idle != nil {
+		t.idle.Stop()
+		if !t.midBatch {
+			defer t.idle.Reset(t.storeTimeout())
+		}
+	}
 	return t.emit(t.part, frame, t.remote)
 }

@@ -2,10 +2,12 @@ package grpcapi
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/localog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -45,13 +47,8 @@ func (s adminService) DescribeConfigs(ctx context.Context, request *pb.DescribeC
 // storedOverrides returns those of a topic that is hosted only elsewhere, which
 // adopting it would bring here, if the store answers soon.
 func (s adminService) storedOverrides(ctx context.Context, topic string) map[string]string {
-	if topic == "" || s.Tier.Status().Err != nil {
+	if topic == "" || s.Tier.Status().Err != nil || s.hostsTopic(topic) {
 		return nil
-	}
-	for _, l := range s.Logs.All() {
-		if l.Partition.Topic == topic {
-			return nil
-		}
 	}
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
@@ -61,7 +58,7 @@ func (s adminService) storedOverrides(ctx context.Context, topic string) map[str
 	return nil
 }
 
-func (s adminService) AlterConfigs(_ context.Context, request *pb.AlterConfigsRequest) (*pb.AlterConfigsResponse, error) {
+func (s adminService) AlterConfigs(ctx context.Context, request *pb.AlterConfigsRequest) (*pb.AlterConfigsResponse, error) {
 	if err := checkOptionalTopic(request.Topic); err != nil {
 		return nil, err
 	}
@@ -69,7 +66,27 @@ func (s adminService) AlterConfigs(_ context.Context, request *pb.AlterConfigsRe
 	if err == nil && !request.ValidateOnly {
 		s.Log.Info("settings altered", "topic", request.Topic, "overrides", s.Settings.Overrides(request.Topic))
 	}
+	if err == nil && s.missesBrokerTopics(ctx, request) {
+		warnings = append(warnings, "these settings apply only to hosted logs, and have no effect on a topic whose segments "+
+			"a broker hands in: for a Kafka topic, set them on its brokers with kafka-configs.sh")
+	}
 	return &pb.AlterConfigsResponse{Warnings: warnings}, err
+}
+
+// missesBrokerTopics reports whether a change of topic settings may be meant for a broker's topic.
+func (s adminService) missesBrokerTopics(ctx context.Context, request *pb.AlterConfigsRequest) bool {
+	keys := slices.Collect(maps.Keys(request.Set))
+	switch {
+	case len(keys) == 0, request.Topic == "" && !slices.ContainsFunc(keys, config.IsTopicDefault):
+		return false
+	case request.Topic != "" && s.hostsTopic(request.Topic):
+		return false
+	}
+	return s.Tier.HasHandedIn(ctx, request.Topic)
+}
+
+func (s adminService) hostsTopic(topic string) bool {
+	return slices.ContainsFunc(s.Logs.All(), func(l *hosted.Log) bool { return l.Partition.Topic == topic })
 }
 
 // maxListedSegments ends a page of logs before it outgrows a gRPC message.

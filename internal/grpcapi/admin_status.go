@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
@@ -30,7 +31,12 @@ func (s adminService) GetStatus(_ context.Context, request *pb.GetStatusRequest)
 	reply := &pb.GetStatusResponse{Version: version.String(), ReadableFormats: s.ReadableFormats, SidecarId: s.SidecarID, Store: &pb.StoreStatus{
 		Url: settings.URL, IsDefault: settings.IsDefault, ReadOnly: settings.ReadOnly, Available: tier.Err == nil,
 		ConditionalWrites: tier.ConditionalWrites, Error: errorText(tier.Err), Rebuilding: tier.Rebuilding,
+		RefreshError: errorText(tier.RefreshErr),
 	}}
+	if !tier.ViewTime.IsZero() {
+		reply.Store.ViewAgeMs = new(time.Since(tier.ViewTime).Milliseconds())
+	}
+	reply.UnattributedError = errorText(s.Tier.Failure(ids.Partition{}))
 	for _, c := range s.Tier.Copies() {
 		if request.Topic == "" || c.ID.Topic == request.Topic {
 			reply.Copies = append(reply.Copies, &pb.CopyStatus{
@@ -76,7 +82,9 @@ func (s adminService) partitionStatus(p knownPartition) *pb.PartitionStatus {
 	if p.offline != nil {
 		return status
 	}
-	status.TopicId = p.TopicID.String()
+	if !p.TopicID.IsZero() {
+		status.TopicId = p.TopicID.String()
+	}
 	recorded, err := s.Tier.Catalog.Recorded(p.Partition, p.hostedSegments)
 	if err == nil && recorded.Segments > 0 {
 		status.RemoteBytes, status.RemoteSegments = recorded.Bytes, recorded.Segments
@@ -87,9 +95,7 @@ func (s adminService) partitionStatus(p knownPartition) *pb.PartitionStatus {
 		status.LogStartOffset, status.LocalLogStartOffset, status.LogEndOffset = &local.Start, &local.LocalStart, &local.End
 		status.LocalBytes, status.LagBytes, status.LagSegments, status.LagMs = local.LocalBytes, local.LagBytes, local.LagSegments, local.Lag.Milliseconds()
 		err = cmp.Or(local.Err, err)
-	} else {
-		err = cmp.Or(err, s.Tier.Failure(p.Partition))
 	}
-	status.LastError = errorText(err)
+	status.LastError = errorText(cmp.Or(err, s.Tier.Failure(p.Partition)))
 	return status
 }

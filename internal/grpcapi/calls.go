@@ -49,7 +49,7 @@ func (s *Server) serverOptions() []grpc.ServerOption {
 		grpc.WriteBufferSize(256 << 10),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		grpc.ChainStreamInterceptor(s.intercept),
+		grpc.ChainStreamInterceptor(s.reportFailures, s.intercept),
 	}
 }
 

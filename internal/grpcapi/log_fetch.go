@@ -9,6 +9,7 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/remote"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -19,12 +20,8 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 		return err
 	}
 	parsed.Hurry = callOf(ctx).hurry
-	type remoteRead struct {
-		bytes int64
-		err   error
-	}
 	var localBytes, remoteBytes int64
-	remoteReads := map[int]remoteRead{}
+	remoteReads := map[int]remote.Attempt{}
 	cut, err := s.Reader.Fetch(ctx, parsed, func(reply fetch.Reply) error {
 		p := parsed.Partitions[reply.Index]
 		message := &pb.FetchResponse{
@@ -40,15 +37,18 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 		}
 		if reply.Remote {
 			remoteBytes += size
-			remoteReads[reply.Index] = remoteRead{remoteReads[reply.Index].bytes + size, reply.Err}
+			remoteReads[reply.Index] = remote.Attempt{
+				Operation: remote.Reading, Segment: reply.Segment, Bytes: remoteReads[reply.Index].Bytes + size, Err: reply.Err,
+			}
 		} else {
 			localBytes += size
 		}
 		return s.sendFrame(stream, message, batchesField, reply.Frame)
 	})
 	s.Metrics.Fetched(localBytes, remoteBytes)
-	for i, read := range remoteReads {
-		s.countRemoteRead(ctx, parsed.Partitions[i].Partition, read.bytes, read.err)
+	for _, read := range remoteReads {
+		read.Err = unlessCanceled(ctx, read.Err)
+		s.Tier.Report(read)
 	}
 	if cut && parsed.MaxBytes == serverMost {
 		s.Metrics.Capped()

@@ -19,6 +19,9 @@ const progressInterval = time.Second
 func (s segmentService) CopySegment(request *pb.CopySegmentRequest, stream pb.SegmentService_CopySegmentServer) error {
 	ctx, cancel := s.untilShutdown(stream.Context())
 	defer cancel()
+	call := segmentCallOf(ctx)
+	call.id.Partition = partitiondir.PartitionOf(request.LogPath)
+	call.name(request.Metadata.GetRemoteLogSegmentId())
 	files, err := partitiondir.Open(partitiondir.Under(s.Settings.Config().SegmentRoots), request.LogPath, request.Metadata, request.Indexes)
 	if err != nil {
 		return err
@@ -27,6 +30,11 @@ func (s segmentService) CopySegment(request *pb.CopySegmentRequest, stream pb.Se
 	if err := checkSizes(ctx, files.Metadata); err != nil {
 		return err
 	}
+	if files.LacksTopicID {
+		s.Log.Warn("a directory has no topic id in partition.metadata, so one is derived from the topic's name; "+
+			"segments copied once it has one will form a separate log", "log_path", request.LogPath)
+	}
+	call.reported = true
 	var (
 		done     atomic.Int64
 		m        *pb.RemoteLogSegmentMetadata
@@ -65,6 +73,8 @@ func (s segmentService) UploadSegment(stream pb.SegmentService_UploadSegmentServ
 	if src.Metadata == nil {
 		return errkind.Invalid.Errorf("metadata is missing: it must be the first message")
 	}
+	call := segmentCallOf(ctx)
+	call.name(src.Metadata.RemoteLogSegmentId)
 	if _, err := src.Check(); err != nil {
 		return err
 	}
@@ -84,6 +94,7 @@ func (s segmentService) UploadSegment(stream pb.SegmentService_UploadSegmentServ
 		src.Indexes = append(src.Indexes, segment.Index{Type: kind, Data: spool.Content()})
 	}
 	slices.SortFunc(src.Indexes, func(a, b segment.Index) int { return int(a.Type - b.Type) })
+	call.reported = true
 	m, err := s.Tier.Copy(ctx, src, new(atomic.Int64))
 	if err != nil {
 		return err

@@ -2,18 +2,19 @@ package grpcapi
 
 import (
 	"context"
+	"errors"
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/errkind"
-	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.SegmentService_ReadSegmentServer) error {
+	segmentCallOf(stream.Context()).name(request.SegmentId)
 	if request.StartPosition < 0 || request.GetLength() < 0 {
 		return errkind.Invalid.Errorf("start_position %d and length %d: want 0 or more", request.StartPosition, request.GetLength())
 	}
@@ -40,6 +41,7 @@ func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.Se
 }
 
 func (s segmentService) ReadIndex(request *pb.ReadIndexRequest, stream pb.SegmentService_ReadIndexServer) error {
+	segmentCallOf(stream.Context()).name(request.SegmentId)
 	if err := segment.CheckIndexType(request.Type); err != nil {
 		return err
 	}
@@ -65,20 +67,12 @@ func (s segmentService) readRemote(ctx context.Context, given *pb.RemoteLogSegme
 	if err == nil {
 		bytes, err = read(stored)
 	}
-	s.countRemoteRead(ctx, id.Partition, bytes, err)
+	segmentCallOf(ctx).reported = true
+	// Kafka asks every segment for a transaction index, which most do not have.
+	if !errors.Is(err, segment.ErrNoIndex) {
+		s.Tier.ReportRead(id, bytes, unlessCanceled(ctx, err))
+	}
 	return err
-}
-
-// countRemoteRead leaves out what a client asked for wrongly, or gave up on:
-// Kafka does both all the time.
-func (s *Server) countRemoteRead(ctx context.Context, p ids.Partition, bytes int64, err error) {
-	if errkind.NotFound.Has(err) || errkind.OutOfRange.Has(err) {
-		return
-	}
-	if err != nil && ctx.Err() != nil {
-		err = context.Canceled
-	}
-	s.Metrics.ReadRemote(p.Topic, bytes, err)
 }
 
 func (s segmentService) sendRange(stream grpc.ServerStream, from *cache.Cursor, position, end int64, message, last proto.Message) error {

@@ -135,16 +135,6 @@ func (s segmentService) DeletePartition(ctx context.Context, request *pb.DeleteP
 	if p.TopicID.IsZero() {
 		return nil, errkind.Invalid.Errorf("topic_id is missing: DeletePartition always needs it")
 	}
-	handedIn, err := s.Tier.Catalog.Recorded(p, false)
-	if err != nil {
-		return nil, err
-	}
-	hosted, err := s.Tier.Catalog.Recorded(p, true)
-	if err != nil {
-		return nil, err
-	}
-	if l, _ := s.Logs.Hosted(p); handedIn.Records == 0 && (l != nil || hosted.Segments > 0) {
-		return nil, errkind.Precondition.Errorf("%s is a hosted log: use DeleteLog", p)
-	}
-	return &pb.DeletePartitionResponse{}, s.Tier.DeletePartition(ctx, p, false)
+	l, _ := s.Logs.Hosted(p)
+	return &pb.DeletePartitionResponse{}, s.Tier.DeleteHandedIn(ctx, p, l != nil)
 }

@@ -3,6 +3,7 @@
 package metrics
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -12,7 +13,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/version"
 	"github.com/tiercel/tiercel/store"
 )
@@ -20,22 +23,23 @@ import (
 const (
 	// maxTopics is how many topics get a label of their own.
 	maxTopics = 200
-	// otherTopics is not a legal topic name.
-	otherTopics = "(other)"
+	// Neither of these is a legal topic name.
+	unknownTopic = "(unknown)"
+	otherTopics  = "(other)"
 )
 
 // Metrics counts what a sidecar does.
 type Metrics struct {
 	Registry *prometheus.Registry
 
-	copies, fetches, deletes operation
-	segmentSizes             prometheus.Histogram
-	fetchedBytes             *prometheus.CounterVec
-	cappedFetches, damage    prometheus.Counter
-	storeRequests            *prometheus.CounterVec
-	storeBytes               *prometheus.CounterVec
-	storeSeconds             *prometheus.HistogramVec
-	calls                    *prometheus.CounterVec
+	copies, fetches, deletes       operation
+	segmentSizes                   prometheus.Histogram
+	fetchedBytes                   *prometheus.CounterVec
+	cappedFetches, damage, missing prometheus.Counter
+	storeRequests                  *prometheus.CounterVec
+	storeBytes                     *prometheus.CounterVec
+	storeSeconds                   *prometheus.HistogramVec
+	calls                          *prometheus.CounterVec
 
 	mu     sync.Mutex
 	topics map[string]bool
@@ -51,14 +55,16 @@ func New() *Metrics {
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return factory.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 	}
-	remote := func(verb, what string) operation {
+	newOperation := func(verb, what string) operation {
 		return operation{
 			counter("tiercel_remote_"+verb+"_requests_total", "Attempts to "+what+".", "topic"),
 			counter("tiercel_remote_"+verb+"_errors_total", "Failed attempts to "+what+".", "topic"),
 			counter("tiercel_remote_"+verb+"_bytes_total", "Bytes, before compression, of attempts to "+what+" that succeeded.", "topic"),
 		}
 	}
-	m.copies, m.fetches, m.deletes = remote("copy", "copy a segment"), remote("fetch", "read from the remote tier"), remote("delete", "delete a segment")
+	m.copies, m.deletes = newOperation("copy", "copy a segment"), newOperation("delete", "delete a segment")
+	m.fetches = newOperation("fetch", "read from the remote tier")
+	m.missing = counter("tiercel_remote_fetch_missing_total", "Reads of a segment that the store does not have.").WithLabelValues()
 	m.segmentSizes = factory.NewHistogram(prometheus.HistogramOpts{
 		Name: "tiercel_remote_segment_size_bytes", Help: "Sizes of the segments copied.", Buckets: prometheus.ExponentialBuckets(1<<20, 2, 21),
 	})
@@ -105,21 +111,23 @@ func (o operation) count(topic string, bytes int64, err error) {
 	}
 }
 
-// Copied counts an attempt to copy a segment.
-func (m *Metrics) Copied(id ids.SegmentID, bytes int64, err error) {
-	if m.copies.count(m.label(id.Topic), bytes, err); err == nil {
-		m.segmentSizes.Observe(float64(bytes))
+// Attempted counts an attempt to copy, read or delete a segment.
+func (m *Metrics) Attempted(a remote.Attempt) {
+	topic := m.label(cmp.Or(a.Segment.Topic, unknownTopic))
+	switch a.Operation {
+	case remote.Copying:
+		m.copies.count(topic, a.Bytes, a.Err)
+		if a.Err == nil {
+			m.segmentSizes.Observe(float64(a.Bytes))
+		}
+	case remote.Reading:
+		m.fetches.count(topic, a.Bytes, a.Err)
+		if errkind.NotFound.Has(a.Err) || errors.Is(a.Err, catalog.ErrHole) {
+			m.missing.Inc()
+		}
+	case remote.Deleting:
+		m.deletes.count(topic, a.Bytes, a.Err)
 	}
-}
-
-// Deleted counts an attempt to delete a segment.
-func (m *Metrics) Deleted(id ids.SegmentID, bytes int64, err error) {
-	m.deletes.count(m.label(id.Topic), bytes, err)
-}
-
-// ReadRemote counts a read of one partition or segment from the remote tier.
-func (m *Metrics) ReadRemote(topic string, bytes int64, err error) {
-	m.fetches.count(m.label(topic), bytes, err)
 }
 
 // Fetched counts the bytes of one call of Fetch.

@@ -1,9 +1,13 @@
 package metrics
 
 import (
+	"cmp"
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tiercel/tiercel/internal/hosted"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/remote"
 )
@@ -69,6 +73,10 @@ func (s scrape) store(tier *remote.Tier) {
 	status := tier.Status()
 	s.gauge("tiercel_store_available", "1 if the store answered the last request.", oneIf(status.Err == nil))
 	s.gauge("tiercel_metadata_rebuilding", "1 while the metadata is being rebuilt from the store.", oneIf(status.Rebuilding))
+	if !status.ViewTime.IsZero() {
+		s.gauge("tiercel_metadata_view_age_seconds", "Time since the last whole comparison of the metadata with the store began.",
+			int64(time.Since(status.ViewTime).Seconds()))
+	}
 	s.gauge("tiercel_remote_copies_in_flight", "Copies that are running or waiting.", int64(len(tier.Copies())))
 	s.counter("tiercel_cache_hits_total", "Chunks that were in memory, or on their way, when asked for.", status.Cache.Hits)
 	s.counter("tiercel_cache_misses_total", "Chunks that were neither in memory nor on their way when asked for.", status.Cache.Misses)
@@ -95,13 +103,14 @@ func (m *Metrics) sumTopics(logs *hosted.Logs, tier *remote.Tier) map[string]*to
 		}
 		return sums[label]
 	}
+	failing := map[ids.Partition]bool{{}: tier.Failure(ids.Partition{}) != nil}
 	for _, l := range logs.All() {
 		status, sum := l.Status(), of(l.Partition.Topic)
 		sum.localBytes += status.LocalBytes
 		sum.lagBytes += status.LagBytes
 		sum.lagSegments += status.LagSegments
 		sum.lagSeconds = max(sum.lagSeconds, int64(status.Lag.Seconds()))
-		sum.failing += oneIf(status.Err != nil)
+		failing[l.Partition] = status.Err != nil
 	}
 	partitions, _ := tier.Partitions("")
 	for p, isHosted := range partitions {
@@ -109,7 +118,12 @@ func (m *Metrics) sumTopics(logs *hosted.Logs, tier *remote.Tier) map[string]*to
 			sum := of(p.Topic)
 			sum.remoteBytes += recorded.Bytes
 			sum.remoteSegments += recorded.Segments
-			sum.failing += oneIf(!isHosted && tier.Failure(p) != nil)
+		}
+		failing[p] = failing[p] || tier.Failure(p) != nil
+	}
+	for p, fails := range failing {
+		if fails {
+			of(cmp.Or(p.Topic, unknownTopic)).failing++
 		}
 	}
 	deleting, _ := tier.Catalog.Deleting()

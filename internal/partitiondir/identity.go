@@ -22,8 +22,9 @@ func (f *Files) identify() (err error) {
 	}
 	id := f.Metadata.RemoteLogSegmentId
 	if id.Topic == "" {
-		if id.Topic, id.Partition, err = f.partitionFromDir(); err != nil {
-			return err
+		p := PartitionOf(f.path)
+		if id.Topic, id.Partition = p.Topic, p.Number; id.Topic == "" {
+			return errkind.Invalid.Errorf("the directory of %q is not named <topic>-<partition>, and no metadata names them", f.path)
 		}
 	}
 	if id.TopicId == "" {
@@ -38,15 +39,15 @@ func (f *Files) identify() (err error) {
 	return err
 }
 
-func (f *Files) partitionFromDir() (string, int32, error) {
-	dir, err := filepath.Abs(f.beside("."))
-	if err != nil {
-		return "", 0, err
+// PartitionOf returns the partition, without a topic id, that a file's directory is
+// named for. It returns the zero partition if the name is not that of one.
+func PartitionOf(path string) ids.Partition {
+	dir, _ := filepath.Abs(filepath.Dir(path))
+	topic, number, _, ok := kafkafile.ParseDirName(filepath.Base(dir))
+	if !ok || ids.CheckTopic(topic) != nil {
+		return ids.Partition{}
 	}
-	if topic, number, _, ok := kafkafile.ParseDirName(filepath.Base(dir)); ok {
-		return topic, number, nil
-	}
-	return "", 0, errkind.Invalid.Errorf("the directory of %q is not named <topic>-<partition>, and no metadata names them", f.path)
+	return ids.Partition{Topic: topic, Number: number}
 }
 
 // topicID reads partition.metadata. Without one, the id follows from the name.

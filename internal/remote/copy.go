@@ -20,6 +20,8 @@ const (
 	cleanUpTimeout = 10 * time.Second
 )
 
+var errDeletedDuringCopy = errors.New("was deleted while it was copied")
+
 // Copy is a copy in flight.
 type Copy struct {
 	ID      ids.SegmentID
@@ -58,7 +60,7 @@ func (t *Tier) cancelCopies(id ids.SegmentID) {
 	defer t.mu.Unlock()
 	for c := range t.copies {
 		if c.ID == id {
-			c.cancel(errkind.Precondition.Errorf("segment %s was deleted while it was copied", id))
+			c.cancel(errkind.Precondition.Errorf("segment %s %w", id, errDeletedDuringCopy))
 		}
 	}
 }
@@ -68,6 +70,7 @@ func (t *Tier) cancelCopies(id ids.SegmentID) {
 func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64) (*pb.RemoteLogSegmentMetadata, error) {
 	id, err := src.Check()
 	if err != nil {
+		t.Report(Attempt{Operation: Copying, Segment: id, Err: err})
 		return nil, err
 	}
 	copyCtx, cancel := context.WithCancelCause(ctx)
@@ -78,7 +81,7 @@ func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64
 	t.mu.Unlock()
 
 	var m *segment.Manifest
-	err = errkind.Catch(func() (err error) { m, err = t.copyInTurn(copyCtx, c, src); return err })
+	err = errkind.Catch(func() (err error) { m, err = t.copyLocked(copyCtx, c, src); return err })
 
 	t.mu.Lock()
 	delete(t.copies, c)
@@ -86,8 +89,14 @@ func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64
 	if err != nil && copyCtx.Err() != nil {
 		err = context.Cause(copyCtx)
 	}
-	if t.noteOutcome(id.Partition, err); t.options.OnCopy != nil {
-		t.options.OnCopy(id, c.Size, err)
+	attempt := Attempt{Copying, id, c.Size, err}
+	if errors.Is(err, errDeletedDuringCopy) {
+		attempt.Err = context.Canceled
+	}
+	if src.Hosted {
+		t.options.Observe(attempt) // A hosted log reports its own failures.
+	} else {
+		t.Report(attempt)
 	}
 	if err != nil {
 		return nil, err
@@ -97,7 +106,7 @@ func (t *Tier) Copy(ctx context.Context, src *segment.Source, done *atomic.Int64
 	return m.Metadata(), nil
 }
 
-func (t *Tier) copyInTurn(ctx context.Context, c *Copy, src *segment.Source) (*segment.Manifest, error) {
+func (t *Tier) copyLocked(ctx context.Context, c *Copy, src *segment.Source) (*segment.Manifest, error) {
 	if err := t.Catalog.ReadyToWrite(ctx); err != nil {
 		return nil, err
 	}

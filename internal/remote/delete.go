@@ -92,6 +92,7 @@ func (t *Tier) startDelete(ctx context.Context, id ids.SegmentID, hosted bool, a
 	}
 	defer release()
 	record = catalog.InState(record, metadata.DeleteStarted)
+	t.deleted.Add(id, struct{}{})
 	return record, t.Catalog.Move(record)
 }
 
@@ -124,14 +125,10 @@ func (t *Tier) finishDelete(ctx context.Context, id ids.SegmentID) error {
 	return t.carryOut(ctx, record)
 }
 
-// carryOut needs the segment's turn.
+// carryOut removes a segment from the bucket. The caller holds the segment's lock.
 func (t *Tier) carryOut(ctx context.Context, record metadata.Segment) (err error) {
 	id, size := catalog.IDOf(record), record.Metadata.SegmentSizeInBytes
-	defer func() {
-		if t.noteOutcome(id.Partition, err); t.options.OnDelete != nil {
-			t.options.OnDelete(id, size, err)
-		}
-	}()
+	defer func() { t.Report(Attempt{Deleting, id, size, err}) }()
 	if size == 0 {
 		m, err := segment.ReadManifest(ctx, t.bucket, id)
 		if err == nil && catalog.RecordOf(m).Hosted != record.Hosted {
@@ -147,6 +144,23 @@ func (t *Tier) carryOut(ctx context.Context, record metadata.Segment) (err error
 	return t.Catalog.Forget(id)
 }
 
+// DeleteHandedIn is DeletePartition for a broker. It refuses a partition that is
+// only a hosted log, whose records must go with the log's state.
+func (t *Tier) DeleteHandedIn(ctx context.Context, p ids.Partition, hostedHere bool) error {
+	handedIn, err := t.Catalog.Recorded(p, false)
+	if err != nil {
+		return err
+	}
+	hosted, err := t.Catalog.Recorded(p, true)
+	if err != nil {
+		return err
+	}
+	if handedIn.Records == 0 && (hostedHere || hosted.Segments > 0) {
+		return errkind.Precondition.Errorf("%s is a hosted log: use DeleteLog", p)
+	}
+	return t.DeletePartition(ctx, p, false)
+}
+
 // DeletePartition deletes a partition's segments of one owner, known here or
 // not. It succeeds once the intent is durable.
 func (t *Tier) DeletePartition(ctx context.Context, p ids.Partition, hosted bool) error {
@@ -159,6 +173,7 @@ func (t *Tier) DeletePartition(ctx context.Context, p ids.Partition, hosted bool
 	if err := t.startDeletes(ctx, p, hosted); err != nil {
 		return err
 	}
+	t.failures.forget(p)
 	_, _ = t.tryNow(ctx, func(ctx context.Context) error { return t.finishPartition(ctx, p, hosted) })
 	return nil
 }

@@ -7,8 +7,19 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/metadata"
 )
+
+const rememberedDeletes = 10_000
+
+// ReportRead reports a read by segment id. Retention often deletes a segment just
+// as a broker reads it, so the first read after a delete here is no failure.
+func (t *Tier) ReportRead(id ids.SegmentID, bytes int64, err error) {
+	if !errkind.NotFound.Has(err) || !t.deleted.Remove(id) {
+		t.Report(Attempt{Reading, id, bytes, err})
+	}
+}
 
 // Open returns a segment to read, whether or not it is indexed here.
 func (t *Tier) Open(ctx context.Context, id ids.SegmentID) (*cache.Segment, error) {
@@ -32,4 +43,21 @@ func (t *Tier) Confirm(ctx context.Context, id ids.SegmentID) error {
 		return errkind.NotFound.Errorf("segment %s has been deleted", id)
 	}
 	return m.CheckObjects(found)
+}
+
+// HasHandedIn reports whether a broker uses this store. It knows any broker whose
+// segments are recorded here, and asks the store briefly about one topic, unless that is "".
+func (t *Tier) HasHandedIn(ctx context.Context, topic string) bool {
+	if topic != "" {
+		ctx, cancel := context.WithTimeout(ctx, storeclient.ShortTimeout)
+		defer cancel()
+		_, _ = t.Catalog.List(ctx, metadata.Query{Topic: topic, Limit: 1}) // Without the store, what is recorded must do.
+	}
+	partitions, _ := t.Partitions("")
+	for _, hosted := range partitions {
+		if !hosted {
+			return true
+		}
+	}
+	return false
 }

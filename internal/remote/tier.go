@@ -8,9 +8,10 @@ package remote
 
 import (
 	"context"
-	"errors"
 	"sync"
+	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/tiercel/tiercel/internal/background"
@@ -29,8 +30,8 @@ type Options struct {
 	Cache cache.Options
 	// CopyThreads is the most copies at once.
 	CopyThreads int
-	// OnCopy and OnDelete, if set, are told the outcome of each attempt.
-	OnCopy, OnDelete func(id ids.SegmentID, bytes int64, err error)
+	// Observe is told of each attempt that the tier reports.
+	Observe func(Attempt)
 }
 
 // Tier is the remote tier of one sidecar.
@@ -44,31 +45,36 @@ type Tier struct {
 	cache   *cache.Cache
 	work    *background.Group
 	slots   *semaphore.Weighted
-	passes  []*background.Pass
+
+	deleting, refreshing *background.Pass
 
 	mu       sync.Mutex
 	copies   map[*Copy]struct{}
-	failures map[ids.Partition]error
+	failures *failures
+	// deleted has the segments that were last deleted here, and not asked for since.
+	deleted *lru.Cache[ids.SegmentID, struct{}]
 }
 
 // New returns a tier that must be closed. It makes no request.
 func New(options Options) (*Tier, error) {
 	t := &Tier{
 		options: options, bucket: options.Uploader.Bucket, meta: options.Metadata, work: background.NewGroup(),
-		copies: map[*Copy]struct{}{}, failures: map[ids.Partition]error{},
+		copies: map[*Copy]struct{}{}, failures: newFailures(options.Log),
 	}
+	t.deleted, _ = lru.New[ids.SegmentID, struct{}](rememberedDeletes) // fails only for a size below 1
 	options.Writer = writer{t}
 	t.Catalog = catalog.New(options.Options)
 	// Copies hold their memory for long, so they leave half to reads.
 	affordable := options.Cache.Budget.TransferBytes() / 2 / options.Uploader.MemoryBytes()
 	t.slots = semaphore.NewWeighted(max(min(int64(options.CopyThreads), affordable), 1))
-	for name, work := range map[string]func(context.Context) error{"finishing deletes": t.finishPending, "reading the store": t.Catalog.Refresh} {
-		t.passes = append(t.passes, background.NewPass(t.work, work, func(err error) {
+	newPass := func(name string, work func(context.Context) error) *background.Pass {
+		return background.NewPass(t.work, work, func(err error) {
 			if err != nil {
 				options.Log.Warn(name+" failed, and will be retried", "error", err)
 			}
-		}))
+		})
 	}
+	t.deleting, t.refreshing = newPass("finishing deletes", t.finishPending), newPass("reading the store", t.Catalog.Refresh)
 	reads := options.Cache
 	reads.Bucket, reads.Keyring, reads.Log, reads.Next = t.bucket, options.Uploader.Keyring, options.Log, t.Catalog.Next
 	var err error
@@ -91,9 +97,8 @@ func (t *Tier) Close() {
 
 // Kick starts a background pass.
 func (t *Tier) Kick() {
-	for _, pass := range t.passes {
-		pass.Kick()
-	}
+	t.deleting.Kick()
+	t.refreshing.Kick()
 }
 
 // Status describes the tier as a whole.
@@ -102,50 +107,17 @@ type Status struct {
 	Err               error
 	ConditionalWrites bool
 	Rebuilding        bool
-	Cache             cache.Stats
+	// ViewTime is when the last whole comparison of the metadata with the bucket began. It is zero before the first.
+	ViewTime time.Time
+	// RefreshErr is why the last background pass could not go on with that comparison.
+	RefreshErr error
+	Cache      cache.Stats
 }
 
 // Status makes no request.
 func (t *Tier) Status() Status {
-	return Status{t.options.Health.Err(), t.Catalog.ConditionalWrites(), !t.meta.Complete(), t.cache.Stats()}
-}
-
-// Failure returns the last failure of a copy or a delete in a partition, if
-// none has succeeded since, or else why one of its manifests is unreadable.
-func (t *Tier) Failure(p ids.Partition) error {
-	t.mu.Lock()
-	err := t.failures[p]
-	t.mu.Unlock()
-	if err != nil {
-		return err
-	}
-	return t.Catalog.Unreadable(p)
-}
-
-// Partitions adds the partitions that have only failed to those of the catalog.
-func (t *Tier) Partitions(topic string) (map[ids.Partition]bool, error) {
-	found, err := t.Catalog.Partitions(topic)
-	if err != nil {
-		return nil, err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for p := range t.failures {
-		if _, ok := found[p]; !ok && (topic == "" || p.Topic == topic) {
-			found[p] = false
-		}
-	}
-	return found, nil
-}
-
-const rememberedFailures = 10_000
-
-func (t *Tier) noteOutcome(p ids.Partition, err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if err == nil {
-		delete(t.failures, p)
-	} else if len(t.failures) < rememberedFailures && !errors.Is(err, context.Canceled) {
-		t.failures[p] = err
+	return Status{
+		Err: t.options.Health.Err(), ConditionalWrites: t.Catalog.ConditionalWrites(), Rebuilding: !t.meta.Complete(),
+		ViewTime: t.Catalog.ViewTime(), RefreshErr: t.refreshing.Err(), Cache: t.cache.Stats(),
 	}
 }

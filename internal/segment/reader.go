@@ -43,11 +43,14 @@ func (r *Reader) LogPiece(page Page, chunk int64) Piece {
 	return Piece{page.Block(chunk % r.PageChunks), DataName, min(r.ChunkBytes, r.Size-chunk*r.ChunkBytes)}
 }
 
-// IndexPieces returns the chunks of an index, or errkind.NotFound.
+// ErrNoIndex tells a segment that lacks an index from one that does not exist.
+var ErrNoIndex = errors.New("no index")
+
+// IndexPieces returns the chunks of an index, or ErrNoIndex.
 func (r *Reader) IndexPieces(kind pb.IndexType) ([]Piece, error) {
 	i := slices.IndexFunc(r.Indexes, func(index StoredIndex) bool { return index.Type == IndexNames[kind] })
 	if i < 0 {
-		return nil, errkind.NotFound.Errorf("segment %s has no index of type %v", r.SegmentID(), kind)
+		return nil, errkind.NotFound.Errorf("segment %s has %w of type %v", r.SegmentID(), ErrNoIndex, kind)
 	}
 	return r.indexPieces(r.Indexes[i]), nil
 }

@@ -290,3 +290,28 @@ func TestADamagedBaseOffsetIsNeverServed(t *testing.T) {
 	}
 	require.NoError(t, os.WriteFile(path, sound, 0o600))
 }
+
+// The store never answers here, so a fetch that waited for it would never end.
+func TestAStalledStoreDoesNotHoldUpAReplyWithLocalPartitions(t *testing.T) {
+	r := newRig(t)
+	r.produce("local", hundred(0))
+	r.handIn("known", hundred(0))
+	_, err := r.ListOffsets(r.ctx, &pb.ListOffsetsRequest{Topic: "known"})
+	require.NoError(t, err)
+	_, release := r.steps.hold(func(s step) bool { return !s.writes() })
+	defer release()
+	fetch := func(localOffset int64) map[string]*fetched {
+		return r.fetch(t, &pb.FetchRequest{MaxWaitMs: new(int64(500)), Partitions: []*pb.FetchPartition{
+			{Topic: "unknown"}, {Topic: "known"}, {Topic: "local", Offset: localOffset},
+		}})
+	}
+	for localOffset, wantsData := range map[int64]bool{0: true, hundred(0).End(): false} {
+		got := fetch(localOffset)
+		assert.Equal(t, wantsData, len(got["local"].batches) > 0)
+		requireCode(t, codes.Unavailable, got["unknown"].err, "unknown-0")
+		require.NoError(t, got["known"].err)
+		assert.Empty(t, got["known"].batches)
+	}
+	release()
+	assert.NotEmpty(t, fetch(0)["known"].batches)
+}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -308,4 +309,30 @@ func TestACallerIsNeverShownASizeItCannotHold(t *testing.T) {
 	for _, err := range calls(itoa(hundredBytes)) {
 		require.NoError(t, err)
 	}
+}
+
+func TestAnEmptySegmentIsStoredWithItsOffsets(t *testing.T) {
+	r := newRig(t)
+	r.handIn("t", testlog.Log{Batches: 10, Epoch: 4})
+	given := &pb.RemoteLogSegmentMetadata{RemoteLogSegmentId: newID("t"), StartOffset: 10}
+	requireCode(t, codes.InvalidArgument, errOf(r.upload(given, nil)), "end_offset")
+	given.EndOffset = 19
+	requireCode(t, codes.InvalidArgument, errOf(r.upload(given, []byte("x"))), "has more")
+	for range 2 {
+		m, err := r.tryCopy(r.ctx, &pb.CopySegmentRequest{LogPath: r.writeLog("t", 10, nil), Metadata: given})
+		require.NoError(t, err)
+		assert.Equal(t, []int64{10, 19, 0}, []int64{m.StartOffset, m.EndOffset, m.SegmentSizeInBytes})
+		assert.Equal(t, map[int32]int64{4: 10}, m.SegmentLeaderEpochs)
+	}
+	r.handIn("t", testlog.Log{Start: 20, Batches: 10, Epoch: 4})
+
+	r.restartWithoutMetadata()
+	require.Len(t, r.list(t, "t"), 3)
+	data, err := r.read(r.ctx, given, 0, nil)
+	require.NoError(t, err)
+	assert.Empty(t, data)
+	want := slices.Concat(testlog.Log{Batches: 10, Epoch: 4}.Bytes(), testlog.Log{Start: 20, Batches: 10, Epoch: 4}.Bytes())
+	assert.Equal(t, want, r.fetchOne(t, "t", 0, 0).batches)
+	r.delete(given.RemoteLogSegmentId)
+	require.Len(t, r.list(t, "t"), 2)
 }

@@ -96,7 +96,7 @@ func (s *sidecar) openTier(faults faults) error {
 			Budget: s.budget, Quota: fetchQuota, MemoryBytes: c.CacheMemoryBytes, DiskBytes: c.CacheDiskBytes,
 			DiskDir: c.CacheDir, ReadAheadBytes: c.ReadAheadBytes,
 		},
-		CopyThreads: c.CopyThreads, OnCopy: s.metrics.Copied, OnDelete: s.metrics.Deleted,
+		CopyThreads: c.CopyThreads, Observe: s.metrics.Attempted,
 	})
 	if err != nil {
 		return err

@@ -63,6 +63,7 @@ type Catalog struct {
 	crawl   *crawl
 
 	conditional atomic.Bool
+	viewTime    atomic.Pointer[time.Time]
 
 	mu       sync.Mutex
 	checking *background.Result[struct{}]
@@ -130,3 +131,12 @@ func (c *Catalog) ReadyToWrite(ctx context.Context) error {
 
 // ConditionalWrites reports whether the store's check found it to have them.
 func (c *Catalog) ConditionalWrites() bool { return c.conditional.Load() }
+
+// ViewTime returns when the last whole comparison of the metadata with the bucket
+// began, or the zero time. What others have stored or deleted since may be unknown.
+func (c *Catalog) ViewTime() time.Time {
+	if started := c.viewTime.Load(); started != nil {
+		return *started
+	}
+	return time.Time{}
+}

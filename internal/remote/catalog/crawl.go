@@ -3,6 +3,7 @@ package catalog
 import (
 	"context"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -22,12 +23,13 @@ type crawl struct {
 	// after is the last directory that has been compared.
 	after string
 	// page was listed, and could not be compared yet.
-	page   []segment.Objects
-	listed bool
+	page    []segment.Objects
+	listed  bool
+	started time.Time
 }
 
 func (c *Catalog) newCrawl(prefix string) *crawl {
-	return &crawl{catalog: c, prefix: prefix, walk: segment.NewWalk(c.bucket, prefix), after: prefix}
+	return &crawl{catalog: c, prefix: prefix, walk: segment.NewWalk(c.bucket, prefix), after: prefix, started: time.Now()}
 }
 
 func (w *crawl) done() bool { return w.walk.Done() && !w.listed }
@@ -50,6 +52,9 @@ func (w *crawl) step(ctx context.Context) (err error) {
 		return err
 	}
 	w.after, w.listed = through, false
+	if w.prefix == "" && w.done() {
+		w.catalog.viewTime.Store(&w.started)
+	}
 	return nil
 }
 

@@ -57,6 +57,9 @@ func (c *Catalog) Seek(v View, offset int64) (place Place, ok bool, err error) {
 	return place, false, nil
 }
 
+// ErrHole matches the error for an offset that is in a log's range, and in none of its segments.
+var ErrHole = errors.New("no segment")
+
 // Locate returns the place of an offset in the view's range. It looks in the
 // bucket before it reports a hole.
 func (c *Catalog) Locate(ctx context.Context, v View, offset int64) (Place, error) {
@@ -84,7 +87,8 @@ func (c *Catalog) Locate(ctx context.Context, v View, offset int64) (Place, erro
 	if ok {
 		end = place.From
 	}
-	return place, kind.Errorf("no segment under %s holds offsets %d to %d of %s, whose range is %d to %d", v.Partition.Prefix(), offset, end-1, v.Partition, v.Start, v.End)
+	return place, kind.Errorf("%w under %s holds offsets %d to %d of %s, whose range is %d to %d",
+		ErrHole, v.Partition.Prefix(), offset, end-1, v.Partition, v.Start, v.End)
 }
 
 // View returns the log that the bucket holds of a partition, whose topic id may

@@ -893,7 +893,13 @@ type StoreStatus struct {
 	// Why the store is not available.
 	Error string `protobuf:"bytes,6,opt,name=error,proto3" json:"error,omitempty"`
 	// True while the sidecar reads the whole store to rebuild its metadata.
-	Rebuilding    bool `protobuf:"varint,7,opt,name=rebuilding,proto3" json:"rebuilding,omitempty"`
+	Rebuilding bool `protobuf:"varint,7,opt,name=rebuilding,proto3" json:"rebuilding,omitempty"`
+	// How long ago the last whole comparison of the sidecar's metadata with the
+	// store began. What others have stored or deleted since may not be shown.
+	// Absent until one has ended.
+	ViewAgeMs *int64 `protobuf:"varint,8,opt,name=view_age_ms,json=viewAgeMs,proto3,oneof" json:"view_age_ms,omitempty"`
+	// Why the background comparison last failed; empty once it succeeds.
+	RefreshError  string `protobuf:"bytes,9,opt,name=refresh_error,json=refreshError,proto3" json:"refresh_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -977,12 +983,26 @@ func (x *StoreStatus) GetRebuilding() bool {
 	return false
 }
 
+func (x *StoreStatus) GetViewAgeMs() int64 {
+	if x != nil && x.ViewAgeMs != nil {
+		return *x.ViewAgeMs
+	}
+	return 0
+}
+
+func (x *StoreStatus) GetRefreshError() string {
+	if x != nil {
+		return x.RefreshError
+	}
+	return ""
+}
+
 // A partition in either tier.
 type PartitionStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The topic's name.
 	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
-	// The topic's id.
+	// The topic's id. Empty if all that is known is a failure that did not name it.
 	TopicId string `protobuf:"bytes,2,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
 	// The partition.
 	Partition int32 `protobuf:"varint,3,opt,name=partition,proto3" json:"partition,omitempty"`
@@ -1010,7 +1030,8 @@ type PartitionStatus struct {
 	LagSegments int64 `protobuf:"varint,14,opt,name=lag_segments,json=lagSegments,proto3" json:"lag_segments,omitempty"`
 	// How long the oldest of them has waited.
 	LagMs int64 `protobuf:"varint,15,opt,name=lag_ms,json=lagMs,proto3" json:"lag_ms,omitempty"`
-	// The last failure of background work or of a copy; empty once it succeeds.
+	// The last failure of background work, and of a copy, a read and a delete.
+	// Each goes once it succeeds, or has not been repeated for an hour.
 	LastError     string `protobuf:"bytes,16,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1247,9 +1268,12 @@ type GetStatusResponse struct {
 	// Empty on the last page.
 	NextPageToken string `protobuf:"bytes,6,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	// The name under which this sidecar owns hosted logs.
-	SidecarId     string `protobuf:"bytes,7,opt,name=sidecar_id,json=sidecarId,proto3" json:"sidecar_id,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	SidecarId string `protobuf:"bytes,7,opt,name=sidecar_id,json=sidecarId,proto3" json:"sidecar_id,omitempty"`
+	// The last failed copy and read whose partition is unknown, as when the
+	// caller lacks the right to call.
+	UnattributedError string `protobuf:"bytes,8,opt,name=unattributed_error,json=unattributedError,proto3" json:"unattributed_error,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -1327,6 +1351,13 @@ func (x *GetStatusResponse) GetNextPageToken() string {
 func (x *GetStatusResponse) GetSidecarId() string {
 	if x != nil {
 		return x.SidecarId
+	}
+	return ""
+}
+
+func (x *GetStatusResponse) GetUnattributedError() string {
+	if x != nil {
+		return x.UnattributedError
 	}
 	return ""
 }
@@ -1516,7 +1547,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x03 \x01(\tR\tpageToken\"\xde\x01\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\"\xb8\x02\n" +
 	"\vStoreStatus\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12\x1d\n" +
 	"\n" +
@@ -1527,7 +1558,10 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\x05error\x18\x06 \x01(\tR\x05error\x12\x1e\n" +
 	"\n" +
 	"rebuilding\x18\a \x01(\bR\n" +
-	"rebuilding\"\xc6\x05\n" +
+	"rebuilding\x12#\n" +
+	"\vview_age_ms\x18\b \x01(\x03H\x00R\tviewAgeMs\x88\x01\x01\x12#\n" +
+	"\rrefresh_error\x18\t \x01(\tR\frefreshErrorB\x0e\n" +
+	"\f_view_age_ms\"\xc6\x05\n" +
 	"\x0fPartitionStatus\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x19\n" +
 	"\btopic_id\x18\x02 \x01(\tR\atopicId\x12\x1c\n" +
@@ -1561,7 +1595,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"bytes_done\x18\x02 \x01(\x03R\tbytesDone\x12\x1f\n" +
 	"\vbytes_total\x18\x03 \x01(\x03R\n" +
 	"bytesTotal\x120\n" +
-	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xb3\x03\n" +
+	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xe2\x03\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12]\n" +
 	"\x10readable_formats\x18\x02 \x03(\v22.tiercel.v1.GetStatusResponse.ReadableFormatsEntryR\x0freadableFormats\x12-\n" +
@@ -1572,7 +1606,8 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\x06copies\x18\x05 \x03(\v2\x16.tiercel.v1.CopyStatusR\x06copies\x12&\n" +
 	"\x0fnext_page_token\x18\x06 \x01(\tR\rnextPageToken\x12\x1d\n" +
 	"\n" +
-	"sidecar_id\x18\a \x01(\tR\tsidecarId\x1aB\n" +
+	"sidecar_id\x18\a \x01(\tR\tsidecarId\x12-\n" +
+	"\x12unattributed_error\x18\b \x01(\tR\x11unattributedError\x1aB\n" +
 	"\x14ReadableFormatsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"`\n" +
@@ -1673,6 +1708,7 @@ func file_tiercel_v1_admin_service_proto_init() {
 		return
 	}
 	file_tiercel_v1_metadata_proto_init()
+	file_tiercel_v1_admin_service_proto_msgTypes[12].OneofWrappers = []any{}
 	file_tiercel_v1_admin_service_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
