@@ -23,6 +23,7 @@ import (
 type cluster struct {
 	t                 *testing.T
 	released, current string
+	coding            string
 	store             testenv.S3
 	proxy             *testenv.Proxy
 	settings          []string
@@ -37,7 +38,7 @@ func eachCoding(t *testing.T, test func(c *cluster)) {
 	for _, coding := range []string{"plain", "zstd", "encrypted"} {
 		t.Run(coding, func(t *testing.T) {
 			t.Parallel()
-			c := &cluster{t: t, released: released, current: testenv.Binary(t)}
+			c := &cluster{t: t, released: released, current: testenv.Binary(t), coding: coding}
 			c.store, c.proxy, c.settings = behindProxy(t)
 			switch coding {
 			case "zstd":

@@ -124,8 +124,9 @@ func TestLargeDataDirectoryIsUpgradedAndRolledBack(t *testing.T) {
 				stored, err := s.read(copied.RemoteLogSegmentId)
 				require.NoError(t, err)
 				require.Equal(t, digest(log), digest(stored))
-				// Only an upgrade must keep the parts. The release drops a newer journal, and sends them again.
-				if binary == c.released {
+				// Other copies may start again. The release drops a newer journal, and the current binary replaces the
+				// release's compressed or encrypted parts if they are longer than the part size.
+				if binary == c.released && c.coding == "plain" {
 					require.Equal(t, []string{"3"}, sent())
 				}
 			}
