@@ -254,7 +254,7 @@ func TestChecksRefuseWhatPassesTheirLimits(t *testing.T) {
 }
 
 func TestADecoderWaitsOnlyForOthersOfItsSize(t *testing.T) {
-	defer func(real *semaphore.Weighted) { largeDecoder = real }(largeDecoder)
+	defer func(shared *semaphore.Weighted) { largeDecoder = shared }(largeDecoder)
 	synctest.Test(t, func(t *testing.T) {
 		largeDecoder = semaphore.NewWeighted(1)
 		release, admitted := Zstd.reserveDecoder(maxWindowBytes), make(chan func(), 1)
