@@ -221,6 +221,23 @@ func largeRequestLoads() []memoryLoad {
 	}
 }
 
+// longPolls has 4,000 fetches wait for records that never come.
+func longPolls(partitions int) preparation {
+	return func(b *testing.B) func(*server) {
+		request := &pb.FetchRequest{MaxWaitMs: new(int64(5000))}
+		for partition := range int32(partitions) {
+			request.Partitions = append(request.Partitions,
+				&pb.FetchPartition{Topic: memoryTopic, Partition: partition, Offset: 1})
+		}
+		return func(s *server) {
+			s.burst(partitions, 1, appendMethod, codes.OK, func(i int) [][]byte {
+				return [][]byte{encode(b, &pb.AppendRequest{Topic: memoryTopic, Partition: int32(i), Records: []*pb.Record{{}}})}
+			})
+			s.burst(4000, 40, pb.LogService_Fetch_FullMethodName, codes.OK, same(encode(b, request)))
+		}
+	}
+}
+
 func manyElementLoads() []memoryLoad {
 	emptyRecords := func(b *testing.B) []byte {
 		return append(appendOf(b, nil), bytes.Repeat(encode(b, &pb.AppendRequest{Records: []*pb.Record{{}}}), 30*mib)...)
@@ -228,6 +245,8 @@ func manyElementLoads() []memoryLoad {
 	return []memoryLoad{
 		{"empty_records_1", appending(1, 1, codes.InvalidArgument, emptyRecords)},
 		{"empty_records_100", appending(100, 100, codes.InvalidArgument, emptyRecords)},
+		{"long_polls_of_20_partitions_4000", longPolls(20)},
+		{"long_polls_of_50_partitions_4000", longPolls(50)},
 		{"widest_fetch_200", func(b *testing.B) func(*server) {
 			request := &pb.FetchRequest{}
 			for partition := range int32(10_000) {

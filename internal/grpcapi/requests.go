@@ -23,6 +23,10 @@ import (
 const (
 	// readStepBytes is how much a client may send ahead of what has been read.
 	readStepBytes = 2 << 20
+	// freeFetchBytes is what a fetch may use with no reservation, which is about 20
+	// partitions. It is lower than for other calls, because a long poll also runs a
+	// goroutine for each partition.
+	freeFetchBytes = 6 << 10
 	// pollCheckInterval is how often a long poll checks whether others need its memory.
 	pollCheckInterval = 500 * time.Millisecond
 )
@@ -296,7 +300,8 @@ func (c *call) decode(wire []byte, message proto.Message) error {
 // reserveDecoded waits for the n bytes that the latest message needs beside its encoded form.
 func (c *call) reserveDecoded(n int64) error {
 	n += c.unreserved
-	if n <= limit.FreeRequestBytes {
+	isFetch := c.info.FullMethod == pb.LogService_Fetch_FullMethodName
+	if n <= freeFetchBytes || n <= limit.FreeRequestBytes && !isFetch {
 		return nil
 	}
 	release, err := c.reserve(c.lane.Decoded, n)
@@ -308,7 +313,7 @@ func (c *call) reserveDecoded(n int64) error {
 		return nil
 	}
 	c.atEnd(release)
-	if c.info.FullMethod == pb.LogService_Fetch_FullMethodName {
+	if isFetch {
 		c.hurryWhenContended()
 	}
 	return nil

@@ -11,8 +11,7 @@ const (
 	// maxElements bounds the entries of all of a request's lists and maps. The
 	// largest real request has the 100,000 leader epochs that a segment may hold.
 	maxElements = 200_000
-	// An entry can take two bytes to send. Once decoded it takes up to this much,
-	// with what its handler keeps for it.
+	// An entry can take two bytes to send. Once decoded it takes up to this much.
 	listEntryBytes = 256
 	mapEntryBytes  = 96
 )
