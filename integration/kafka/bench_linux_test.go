@@ -18,7 +18,7 @@ import (
 	"github.com/tiercel/tiercel/localog"
 )
 
-// Each benchmark runs its sides in turn. Run them with -benchtime 1x.
+// Each benchmark alternates between the things that it compares. Run them with -benchtime 1x.
 const rounds, mib = 5, 1 << 20
 
 // tunedJVM is what kafka-server-start.sh uses.
@@ -115,7 +115,7 @@ func crashConfig() localog.Config {
 	return config
 }
 
-// TestMain is the writer that BenchmarkKafkaRecovery starts, if asked to be.
+// TestMain runs the tests, or acts as the crashing writer that BenchmarkKafkaRecovery starts.
 func TestMain(m *testing.M) {
 	dir := os.Getenv(crashVariable)
 	if dir == "" {

@@ -15,7 +15,7 @@ import (
 	"github.com/tiercel/tiercel/internal/testenv"
 )
 
-// cluster is KRaft brokers on loopback. The first is also the controller.
+// cluster is a set of KRaft brokers on loopback. The first is also the controller.
 type cluster struct {
 	*driver
 	brokers []*broker
@@ -31,15 +31,15 @@ type broker struct {
 	settings []string
 }
 
-// newCluster has a broker of each release given, and starts none. The clients
-// and the metadata version are those of the oldest.
+// newCluster returns a cluster with one broker for each release given, none of them started.
+// The clients and the metadata version are those of the oldest.
 func newCluster(t testing.TB, versions ...release) *cluster {
 	root := testenv.LargeDir(t, 1<<30)
 	c := &cluster{driver: newDriver(t, slices.Min(versions), quickJVM)}
-	controller := freeAddress(t)
+	controller := reserveAddress(t)
 	replicas := strconv.Itoa(len(versions))
 	for i, r := range versions {
-		b := &broker{id: i + 1, release: r, jvm: quickJVM, address: freeAddress(t)}
+		b := &broker{id: i + 1, release: r, jvm: quickJVM, address: reserveAddress(t)}
 		b.process = newProcess(t, fmt.Sprint("broker-", b.id))
 		b.dir = filepath.Join(root, b.name)
 		b.set("node.id="+strconv.Itoa(b.id), "log.dirs="+b.dir,
@@ -62,7 +62,7 @@ func newCluster(t testing.TB, versions ...release) *cluster {
 // set adds key=value settings for the next start. The last one for a key wins.
 func (b *broker) set(settings ...string) { b.settings = append(b.settings, settings...) }
 
-// tierThrough has the settings that docs/kafka.md gives, and short intervals.
+// tierThrough adds the settings that docs/kafka.md gives, and short intervals.
 func (b *broker) tierThrough(address string) {
 	jar, err := pluginJar()
 	require.NoError(b.t, err)
@@ -108,13 +108,13 @@ func (c *cluster) start() {
 	for b, before := range starts {
 		await(c.t, b.name+" to start", func() error {
 			require.True(c.t, b.running(), "%s has exited", b.name)
-			return unless(strings.Count(b.log(), started) > before, "no such line")
+			return errUnless(strings.Count(b.log(), started) > before, "no such line")
 		})
 	}
 	c.do("connect", strings.Join(addresses, ","))
 	await(c.t, "the brokers to be listed", func() error {
 		ids, err := c.try("brokers")
-		return unless(len(ids) == len(c.brokers), fmt.Sprint(ids, err))
+		return errUnless(len(ids) == len(c.brokers), fmt.Sprint(ids, err))
 	})
 }
 
@@ -143,7 +143,7 @@ func (c *cluster) awaitTiered(b *broker, topic string) offsets {
 	c.t.Helper()
 	await(c.t, b.name+" to delete its tiered segments", func() error {
 		logs := glob(c.t, b.partitionDir(topic), "*.log")
-		return unless(len(logs) == 1, logs)
+		return errUnless(len(logs) == 1, logs)
 	})
 	return c.awaitOffsets(topic, "the local log to start later", func(o offsets) bool { return o.localStart > 0 })
 }
@@ -153,6 +153,29 @@ func (c *cluster) tierAll(topic string) {
 	c.t.Helper()
 	c.do("alter", topic, "local.retention.ms=1")
 	c.awaitOffsets(topic, "the whole log to be tiered", func(o offsets) bool { return o.localStart == o.end })
+}
+
+// awaitCleaner waits until the log cleaner has compacted the topic up to the offset, or further.
+func (b *broker) awaitCleaner(topic string, offset int64) {
+	b.t.Helper()
+	await(b.t, "the cleaner to compact "+topic, func() error {
+		checkpoint, err := os.ReadFile(filepath.Join(b.dir, "cleaner-offset-checkpoint"))
+		for line := range strings.Lines(string(checkpoint)) {
+			cleaned, found := strings.CutPrefix(line, topic+" 0 ")
+			if found && numbers(b.t, cleaned)[0] >= offset {
+				return nil
+			}
+		}
+		return fmt.Errorf("saw %q, %w", checkpoint, err)
+	})
+}
+
+// baseOffsets returns the offset in the name of each of the topic's segments, in order.
+func (b *broker) baseOffsets(topic string) (offsets []int64) {
+	for _, name := range glob(b.t, b.partitionDir(topic), "*.log") {
+		offsets = append(offsets, numbers(b.t, strings.TrimSuffix(filepath.Base(name), ".log"))...)
+	}
+	return offsets
 }
 
 func glob(t testing.TB, dir, pattern string) []string {

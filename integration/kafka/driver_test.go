@@ -62,6 +62,21 @@ func (d *driver) do(words ...string) []string {
 	return lines
 }
 
+// inBackground starts a command. Nothing else may use the driver until wait has returned its output.
+func (d *driver) inBackground(words ...string) (wait func() []string) {
+	var lines []string
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		lines, err = d.try(words...)
+		done <- err
+	}()
+	return func() []string {
+		require.NoError(d.t, receive(d.t, words[0], done))
+		return lines
+	}
+}
+
 func numbers(t testing.TB, lines ...string) (all []int64) {
 	for _, word := range strings.Fields(strings.Join(lines, " ")) {
 		n, err := strconv.ParseInt(word, 10, 64)
@@ -113,7 +128,7 @@ func (d *driver) awaitOffsets(topic, what string, ok func(offsets) bool) (found 
 		}
 		n := numbers(d.t, lines...)
 		found = offsets{n[0], n[1], n[2]}
-		return unless(ok(found), found)
+		return errUnless(ok(found), found)
 	})
 	return found
 }
@@ -131,7 +146,7 @@ func (d *driver) awaitReplicas(topic string, leader, inSync int) {
 		if err != nil {
 			return err
 		}
-		return unless(lines[0] == want, lines)
+		return errUnless(lines[0] == want, lines)
 	})
 }
 
@@ -145,7 +160,7 @@ func (h history) add(records []record) {
 
 func (h history) addAborted(records []record) { h[uncommitted] = append(h[uncommitted], records...) }
 
-// produceMixed writes some 6 MiB with every codec, and with transactions that
+// produceMixed writes about 6 MiB with every codec, and with transactions that
 // overlap, span segments, and commit or abort.
 func (d *driver) produceMixed(topic string, h history) {
 	d.t.Helper()
@@ -160,13 +175,13 @@ func (d *driver) produceMixed(topic string, h history) {
 	d.awaitMarkers(topic, h)
 }
 
-// awaitMarkers waits for the coordinator, which writes them after it has replied.
+// awaitMarkers waits for the commit and abort markers, which Kafka writes after it has replied.
 func (d *driver) awaitMarkers(topic string, h history) {
 	d.t.Helper()
 	last := h[committed][len(h[committed])-1]
 	await(d.t, "the transactions to end", func() error {
 		got := d.consume(topic, committed, last.offset)
-		return unless(len(got) > 0, got)
+		return errUnless(len(got) > 0, got)
 	})
 }
 
@@ -183,7 +198,7 @@ func (d *driver) requireSeeks(topic string, all []record) {
 	for i := 0; i < len(all); i += len(all) / 7 {
 		want := all[slices.IndexFunc(all, func(r record) bool { return r.timestamp >= all[i].timestamp })].offset
 		got := numbers(d.t, d.do("seek", topic, strconv.FormatInt(all[i].timestamp, 10))...)[0]
-		// Kafka also finds markers, and one can overtake a batch of records on its way.
+		// Kafka may answer with a transaction marker that was stamped later but written earlier.
 		marker := !slices.ContainsFunc(all, func(r record) bool { return r.offset == got })
 		if !marker || got > want || got < want-500 {
 			require.Equal(d.t, want, got, "the first offset at time %d", all[i].timestamp)
@@ -191,7 +206,7 @@ func (d *driver) requireSeeks(topic string, all []record) {
 	}
 }
 
-// requireSame shows only the first difference.
+// requireSame compares two long lists, and shows only the first difference.
 func requireSame[T comparable](t testing.TB, want, got []T, what string) {
 	t.Helper()
 	require.NotEmpty(t, want, what)

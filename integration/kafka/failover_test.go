@@ -23,31 +23,31 @@ import (
 func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	all := releases(t)
 	store, c := newBucket(t), newCluster(t, all[len(all)-1], all[0])
-	survivor, victim := c.brokers[0], c.brokers[1]
-	near := beside(survivor, store)
+	survivor, lost := c.brokers[0], c.brokers[1]
+	localSidecar := newSidecarBeside(survivor, store)
 	serverCert, serverKey := selfSigned(t, "sidecar")
 	brokerCert, brokerKey := selfSigned(t, "broker")
-	far := newSidecar(t, store, "sidecar-of-"+victim.name, "tls.cert.file="+serverCert, "tls.key.file="+serverKey,
+	remoteSidecar := newSidecar(t, store, "sidecar-of-"+lost.name, "tls.cert.file="+serverCert, "tls.key.file="+serverKey,
 		"tls.client.ca.file="+brokerCert, "auth.write.identities=broker")
-	victim.tierThrough(far.address)
-	victim.set("rsm.config.shared.disk=false", "rsm.config.tls.ca.file="+serverCert,
+	lost.tierThrough(remoteSidecar.address)
+	lost.set("rsm.config.shared.disk=false", "rsm.config.tls.ca.file="+serverCert,
 		"rsm.config.tls.cert.file="+brokerCert, "rsm.config.tls.key.file="+brokerKey)
-	near.start()
-	far.start()
+	localSidecar.start()
+	remoteSidecar.start()
 	c.start()
 	c.createTiered("orders")
 	h := history{}
 	c.produceMixed("orders", h)
-	c.awaitTiered(victim, "orders")
+	c.awaitTiered(lost, "orders")
 	c.awaitTiered(survivor, "orders")
-	c.awaitReplicas("orders", victim.id, 2)
-	require.NotEmpty(t, victim.copiedSegments())
+	c.awaitReplicas("orders", lost.id, 2)
+	require.NotEmpty(t, lost.copiedSegments())
 
 	t.Log("the leader and its sidecar die, with their disks")
-	victim.kill()
-	far.kill()
-	require.NoError(t, os.RemoveAll(victim.dir))
-	require.NoError(t, os.RemoveAll(far.dir))
+	lost.kill()
+	remoteSidecar.kill()
+	require.NoError(t, os.RemoveAll(lost.dir))
+	require.NoError(t, os.RemoveAll(remoteSidecar.dir))
 	c.awaitReplicas("orders", survivor.id, 1)
 	c.requireHistory("orders", h)
 	h.addAborted(c.produce("orders", 1200, 1000, "transaction=doomed"))
@@ -56,26 +56,26 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	tiered := c.awaitTiered(survivor, "orders")
 
 	t.Log("the wiped replica catches up, and leads again")
-	far.start()
+	remoteSidecar.start()
 	c.start()
 	c.awaitReplicas("orders", survivor.id, 2)
-	victim.awaitLog("Updated the epoch cache from remote tier")
-	c.lead("orders", victim, survivor)
+	lost.awaitLog("Updated the epoch cache from remote tier")
+	c.lead("orders", lost, survivor)
 	require.Equal(t, tiered, c.offsets("orders"))
 	// These take the leader epoch past any that a new cluster starts with.
 	for range 3 {
-		c.lead("orders", survivor, victim)
-		c.lead("orders", victim, survivor)
+		c.lead("orders", survivor, lost)
+		c.lead("orders", lost, survivor)
 	}
 	h.add(c.produce("orders", 1500, 1000))
 	c.tierAll("orders")
 	c.requireHistory("orders", h)
 
 	t.Log("everything but the bucket is lost")
-	for _, p := range []*process{victim.process, survivor.process, far.process, near.process, c.process} {
+	for _, p := range []*process{lost.process, survivor.process, remoteSidecar.process, localSidecar.process, c.process} {
 		p.kill()
 	}
-	for _, dir := range []string{victim.dir, survivor.dir, far.dir, near.dir} {
+	for _, dir := range []string{lost.dir, survivor.dir, remoteSidecar.dir, localSidecar.dir} {
 		require.NoError(t, os.RemoveAll(dir))
 	}
 	reader := newSidecar(t, store, "reader", "store.read.only=true")
@@ -85,12 +85,12 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	t.Run("restored", func(t *testing.T) { requireRestores(t, store, h, all) })
 }
 
-// requireRestores follows the drill in docs/kafka.md.
+// requireRestores follows the steps for restoring a partition in docs/kafka.md.
 func requireRestores(t *testing.T, store *bucket, h history, all []release) {
 	c := newCluster(t, all[len(all)-1], all[0])
 	added, restored := c.brokers[0], c.brokers[1]
 	for _, b := range c.brokers {
-		beside(b, store, "store.url=s3://"+store.Bucket+"/rebuilt").start()
+		newSidecarBeside(b, store, "store.url=s3://"+store.Bucket+"/rebuilt").start()
 		b.set("producer.id.expiration.check.interval.ms=300")
 	}
 	c.start()
@@ -109,7 +109,7 @@ func requireRestores(t *testing.T, store *bucket, h history, all []release) {
 	for _, b := range c.brokers {
 		await(t, b.name+" to forget the old producers", func() error {
 			left, err := c.try("producers", "orders", strconv.Itoa(b.id))
-			return unless(err == nil && len(left) == 0, fmt.Sprint(left, err))
+			return errUnless(err == nil && len(left) == 0, fmt.Sprint(left, err))
 		})
 	}
 	c.do("alter-brokers", "producer.id.expiration.ms=86400000")
@@ -129,7 +129,7 @@ func (c *cluster) lead(topic string, leader, follower *broker) {
 	await(c.t, leader.name+" to lead, with "+follower.name+" in sync", func() error {
 		_, refused := c.try("elect", topic)
 		lines, err := c.try("replicas", topic)
-		return unless(err == nil && lines[0] == fmt.Sprint(leader.id, 2), fmt.Sprint(lines, refused, err))
+		return errUnless(err == nil && lines[0] == fmt.Sprint(leader.id, 2), fmt.Sprint(lines, refused, err))
 	})
 }
 

@@ -29,7 +29,7 @@ func openLog(t testing.TB, dir string, config localog.Config) *localog.Log {
 	return log
 }
 
-// randomBatches vary in size around the index interval. Their timestamps rise on
+// randomBatches returns batches that vary in size around the index interval. Their timestamps rise on
 // the whole, but also repeat and fall back.
 func randomBatches(count int) (batches [][]byte) {
 	source := rand.NewChaCha8([32]byte{1})
@@ -59,7 +59,7 @@ func uniformBatch(count, size int) []byte {
 }
 
 // writeLog replaces a stopped broker's empty partition with one that localog
-// writes: the batches, some times over. It returns their records.
+// writes: the batches, repeated that many times. It returns their records.
 func writeLog(t testing.TB, dir string, config localog.Config, batches [][]byte, times int) (records []record) {
 	topicID, err := os.ReadFile(filepath.Join(dir, "partition.metadata"))
 	require.NoError(t, err)

@@ -3,8 +3,6 @@ package kafka_test
 import (
 	"bytes"
 	"fmt"
-	"math/rand/v2"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// patience is far more than anything takes on an idle machine.
-const patience = 3 * time.Minute
+// waitLimit ends a wait for an event that never comes. It is far longer than anything takes.
+const waitLimit = 3 * time.Minute
 
 // process is a program that can be started again and again, with one log.
 type process struct {
@@ -102,15 +100,15 @@ func await(t testing.TB, what string, check func() error) {
 	t.Helper()
 	began := time.Now()
 	for err := check(); err != nil; err = check() {
-		if time.Since(began) > patience {
-			t.Fatalf("waited %s for %s: %v", patience, what, err)
+		if time.Since(began) > waitLimit {
+			t.Fatalf("waited %s for %s: %v", waitLimit, what, err)
 		}
 		time.Sleep(200 * time.Millisecond)
 	}
 }
 
-// unless is for await: it is nil if ok, and otherwise says what was seen.
-func unless(ok bool, seen any) error {
+// errUnless returns nil if ok, and otherwise an error that shows what was seen.
+func errUnless(ok bool, seen any) error {
 	if ok {
 		return nil
 	}
@@ -121,27 +119,28 @@ func receive[T any](t testing.TB, what string, from <-chan T) (value T) {
 	t.Helper()
 	select {
 	case value = <-from:
-	case <-time.After(patience + time.Minute):
+	case <-time.After(waitLimit + time.Minute):
 		t.Fatalf("waited too long for %s", what)
 	}
 	return value
 }
 
-// freeAddress is below the kernel's ephemeral ports, so it stays free across a
-// restart, and apart from those that testenv takes.
-func freeAddress(t testing.TB) string {
-	for range 100 {
-		nextPort++
-		if listener, err := net.Listen("tcp", "127.0.0.1:"+strconv.Itoa(nextPort)); err == nil {
-			require.NoError(t, listener.Close())
-			return listener.Addr().String()
-		}
-	}
-	t.Fatal("no free port on loopback")
-	return ""
+// reserveAddress returns a loopback address that stays reserved until the test ends, so that a
+// program can listen on it again after a restart. A socket holds the port without listening. The
+// kernel then gives the port to nobody else, but lets a server with SO_REUSEADDR bind it by number.
+func reserveAddress(t testing.TB) string {
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	socket, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
+	require.NoError(t, err)
+	syscall.CloseOnExec(socket)
+	t.Cleanup(func() { _ = syscall.Close(socket) })
+	require.NoError(t, syscall.SetsockoptInt(socket, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1))
+	require.NoError(t, syscall.Bind(socket, &syscall.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
+	bound, err := syscall.Getsockname(socket)
+	require.NoError(t, err)
+	return fmt.Sprint("127.0.0.1:", bound.(*syscall.SockaddrInet4).Port)
 }
-
-var nextPort = 10000 + rand.IntN(1500)
 
 // output runs a program to its end, and returns what it printed.
 func output(t testing.TB, cmd *exec.Cmd) string {

@@ -1,9 +1,11 @@
 // Package kafka_test runs Tiercel with real Apache Kafka: brokers, clients, log
 // code and tools, from the jars that Maven resolves into java/target.
 //
-// The tests use the newest supported release. TIERCEL_TEST_KAFKA=all adds the
-// oldest, and makes the two-broker cluster a mixed one; a version number picks
-// one. TIERCEL_TEST_KAFKA_LOGS names a directory that keeps every process's log.
+// The tests use the newest supported release. TIERCEL_TEST_KAFKA=all runs them
+// with 3.9 and 4.0 too, and mixes the oldest and the newest in clusters of two
+// brokers; a version number picks one release. TIERCEL_TEST_KAFKA_LOGS names a
+// directory that keeps every process's log, and TIERCEL_TEST_KAFKA_SEED sets the
+// seed of the test that writes at random.
 package kafka_test
 
 import (
@@ -26,7 +28,8 @@ import (
 // release is a version of Kafka. Each minor version needs a Release.java.
 type release string
 
-const oldest, newest release = "4.0.2", "4.4.0"
+// tested is oldest first. The plugin is compiled against the first.
+var tested = []release{"3.9.2", "4.0.2", "4.4.0"}
 
 // quickJVM starts fast and stays small, at the price of peak speed.
 var quickJVM = []string{"-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"}
@@ -42,9 +45,9 @@ func releases(t testing.TB) []release {
 			testenv.Missing(t, "a JDK (17 or later) and Maven")
 		}
 	}
-	chosen := []release{cmp.Or(release(os.Getenv("TIERCEL_TEST_KAFKA")), newest)}
+	chosen := []release{cmp.Or(release(os.Getenv("TIERCEL_TEST_KAFKA")), tested[len(tested)-1])}
 	if chosen[0] == "all" {
-		chosen = []release{oldest, newest}
+		chosen = tested
 	}
 	for _, r := range chosen {
 		once, _ := prepared.LoadOrStore(r, sync.OnceValue(r.prepare))
@@ -62,6 +65,14 @@ func eachRelease(t *testing.T, test func(*testing.T, release)) {
 }
 
 func (r release) minor() string { return strings.TrimSuffix(string(r), filepath.Ext(string(r))) }
+
+// tinySegments returns the topic setting for segments under 1 MiB, which has another name from 4.1.
+func (r release) tinySegments(size int) string {
+	if r.minor() < "4.1" {
+		return fmt.Sprint("segment.bytes=", size)
+	}
+	return fmt.Sprint("internal.segment.bytes=", size)
+}
 
 func (r release) path(name string) string { return javaPath("target", string(r), name) }
 
@@ -99,7 +110,7 @@ var pluginJar = sync.OnceValues(func() (string, error) {
 })
 
 // remake runs a command unless target is newer than everything under sources.
-// If the command does not write target, it becomes an empty stamp.
+// If the command does not write target, target is created empty, to record the time.
 func remake(target string, sources []string, command ...string) error {
 	if built, err := os.Stat(target); err == nil {
 		for _, source := range sources {

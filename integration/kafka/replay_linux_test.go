@@ -52,7 +52,7 @@ func newReplayRig(b *testing.B, r release, tier func(*broker)) *replayRig {
 	return rig
 }
 
-// replay reads a topic, and notes under name how fast that was and whose CPU it took.
+// replay reads a topic, and records under name the speed and each process's CPU time.
 func (r *replayRig) replay(topic string, seen samples, name string) (mibPerSecond float64) {
 	before, machineBefore := map[string]time.Duration{}, machineCPU(r.t)
 	for who, p := range r.watched {
@@ -98,7 +98,7 @@ func BenchmarkKafkaReplay(b *testing.B) {
 	r, root, store := all[len(all)-1], testenv.LargeDir(b, 9<<30), newBucket(b)
 	var s *sidecar
 	ours := newReplayRig(b, r, func(broker *broker) {
-		s = beside(broker, store, "remote.log.manager.task.interval.ms=30000")
+		s = newSidecarBeside(broker, store, "remote.log.manager.task.interval.ms=30000")
 		s.start()
 	})
 	ours.watched["sidecar"] = s.process

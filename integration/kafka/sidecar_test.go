@@ -24,7 +24,7 @@ type bucket struct {
 	*testenv.Server
 	t     testing.TB
 	proxy *testenv.Proxy
-	// url is where later sidecars find the store.
+	// url is the endpoint given to sidecars that start from now on.
 	url string
 
 	mu sync.Mutex
@@ -95,14 +95,14 @@ func (b *bucket) awaitEmpty(topic string) {
 	b.t.Helper()
 	await(b.t, topic+" to leave the bucket", func() error {
 		left := append(b.keys(topic), b.unfinishedUploads()...)
-		return unless(len(left) == 0, left)
+		return errUnless(len(left) == 0, left)
 	})
 }
 
 // segmentOf returns the id of the segment that a key belongs to.
 func segmentOf(key string) string { return path.Base(path.Dir(key)) }
 
-// tiercel is a command that opens the bucket, with key=value settings.
+// tiercel returns a command that opens the bucket, with key=value settings.
 func (b *bucket) tiercel(args []string, settings ...string) *exec.Cmd {
 	for _, setting := range append([]string{"store.url=s3://" + b.Bucket + "/cluster", "store.endpoint=" + b.url}, settings...) {
 		args = append(args, "--set", setting)
@@ -120,14 +120,14 @@ type sidecar struct {
 	settings []string
 }
 
-// newSidecar is not started yet.
+// newSidecar returns a sidecar that is not started yet.
 func newSidecar(t testing.TB, b *bucket, name string, settings ...string) *sidecar {
 	dir := filepath.Join(t.TempDir(), "data")
-	return &sidecar{newProcess(t, name), b, freeAddress(t), dir, settings}
+	return &sidecar{newProcess(t, name), b, reserveAddress(t), dir, settings}
 }
 
-// beside is a sidecar that shares a broker's disk.
-func beside(b *broker, store *bucket, settings ...string) *sidecar {
+// newSidecarBeside returns a sidecar that shares a broker's disk, and points the broker's plugin at it.
+func newSidecarBeside(b *broker, store *bucket, settings ...string) *sidecar {
 	require.NoError(b.t, os.MkdirAll(b.dir, 0o750))
 	s := newSidecar(b.t, store, "sidecar-of-"+b.name, append(settings, "segment.roots="+b.dir)...)
 	b.tierThrough(s.address)
@@ -159,30 +159,56 @@ type remoteSegment struct {
 	RemoteLogSegmentID struct{ ID, TopicID string }
 	StartOffset        int64 `json:",string"`
 	EndOffset          int64 `json:",string"`
+	SegmentSizeInBytes int64 `json:",string"`
 	State              string
+}
+
+// call calls a method of SegmentService with grpcurl, as docs/kafka.md does, and returns the reply.
+func (s *sidecar) call(method, request string) string {
+	s.t.Helper()
+	return output(s.t, exec.Command(testenv.Tool(s.t, "grpcurl", "grpcurl"), "-plaintext",
+		"-d", request, s.address, "tiercel.v1.SegmentService/"+method))
 }
 
 func (s *sidecar) segments(topic string) []remoteSegment {
 	s.t.Helper()
-	listing := output(s.t, exec.Command(testenv.Tool(s.t, "grpcurl", "grpcurl"), "-plaintext",
-		"-d", `{"topic": "`+topic+`", "partition": 0}`, s.address, "tiercel.v1.SegmentService/ListSegments"))
+	listing := s.call("ListSegments", `{"topic": "`+topic+`", "partition": 0}`)
 	var page struct{ Segments []remoteSegment }
 	require.NoError(s.t, json.Unmarshal([]byte(listing), &page))
 	return page.Segments
 }
 
-// requireConsume compares the values that "tiercel consume" prints.
+// client returns a command that talks to the sidecar.
+func (s *sidecar) client(args ...string) *exec.Cmd {
+	cmd := exec.Command(testenv.Binary(s.t), append(args, "--server", s.address)...)
+	cmd.Env = append(os.Environ(), s.bucket.Env()...)
+	return cmd
+}
+
+// consume returns the checksums of the values that "tiercel consume" prints.
+func (s *sidecar) consume(topic, isolation string) (values []int64) {
+	s.t.Helper()
+	for line := range strings.Lines(output(s.t, s.client("consume", "--topic", topic, "--isolation-level", isolation))) {
+		values = append(values, checksum([]byte(strings.TrimSuffix(line, "\n"))))
+	}
+	return values
+}
+
+// printedValues returns what sidecar.consume gives for records. A null value is printed as an empty one.
+func printedValues(records []record) (values []int64) {
+	for _, r := range records {
+		if r.value == checksum(nil) {
+			r.value = checksum([]byte{})
+		}
+		values = append(values, r.value)
+	}
+	return values
+}
+
+// requireConsume checks "tiercel consume" at both isolation levels.
 func (s *sidecar) requireConsume(topic string, h history) {
 	s.t.Helper()
-	for isolation, flags := range map[string][]string{uncommitted: nil, committed: {"--isolation-level", committed}} {
-		args := append([]string{"consume", "--server", s.address, "--topic", topic}, flags...)
-		var want, got []int64
-		for line := range strings.Lines(output(s.t, exec.Command(testenv.Binary(s.t), args...))) {
-			got = append(got, checksum([]byte(strings.TrimSuffix(line, "\n"))))
-		}
-		for _, r := range h[isolation] {
-			want = append(want, r.value)
-		}
-		requireSame(s.t, want, got, "tiercel consume, "+isolation)
+	for isolation, want := range h {
+		requireSame(s.t, printedValues(want), s.consume(topic, isolation), "tiercel consume, "+isolation)
 	}
 }

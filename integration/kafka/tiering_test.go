@@ -11,7 +11,7 @@ import (
 	"github.com/tiercel/tiercel/internal/testenv"
 )
 
-// multipart makes a segment of largeSegments go up in three parts.
+// With both settings, a segment is uploaded in three parts.
 const multipart, largeSegments = "store.upload.part.bytes=5MiB", "segment.bytes=12582912"
 
 func TestKafkaReadsTieredHistory(t *testing.T) {
@@ -19,20 +19,20 @@ func TestKafkaReadsTieredHistory(t *testing.T) {
 		store, c := newBucket(t), newCluster(t, r)
 		b := c.brokers[0]
 		// Less than Kafka reads in a fetch, so that every stream has to continue.
-		s := beside(b, store, "fetch.max.bytes=300000")
+		s := newSidecarBeside(b, store, "fetch.max.bytes=300000")
 		c.start()
 		topicID := c.createTiered("history")
 		h := history{}
 		c.produceMixed("history", h)
 
-		// The broker has started with no sidecar. The first one has no store.
-		unset := newProcess(t, "sidecar-without-a-store")
+		// The broker has started without a sidecar. The first sidecar to start has no store.url.
+		storeless := newProcess(t, "sidecar-without-a-store")
 		serve := store.tiercel(nil)
 		serve.Args = []string{serve.Path, "serve", "--set", "listen=" + s.address, "--set", "segment.roots=" + b.dir}
-		unset.run(serve)
+		storeless.run(serve)
 		b.awaitLog("the sidecar is on its default store")
 		require.Zero(t, c.offsets("history").localStart)
-		unset.stop()
+		storeless.stop()
 		s.start()
 
 		// This transaction starts in a remote segment and aborts in the local one.
@@ -73,7 +73,7 @@ func TestKafkaTiersThroughCrashesAndOutages(t *testing.T) {
 	eachRelease(t, func(t *testing.T, r release) {
 		store, c := newBucket(t), newCluster(t, r)
 		b := c.brokers[0]
-		s := beside(b, store, multipart)
+		s := newSidecarBeside(b, store, multipart)
 		b.set("rsm.config.request.timeout.ms=5000", "rsm.config.copy.timeout.ms=15000")
 		s.start()
 		c.start()
@@ -101,7 +101,7 @@ func TestKafkaTiersThroughCrashesAndOutages(t *testing.T) {
 		s.start()
 		requireSame(t, want, consumed(), "read through a crash")
 
-		t.Log("an outage of the store that outlasts the plugin's patience")
+		t.Log("an outage of the store that outlasts the plugin's timeouts")
 		before := c.offsets("faults").localStart
 		s.stop()
 		s.start()
@@ -118,7 +118,7 @@ func TestKafkaTiersThroughCrashesAndOutages(t *testing.T) {
 
 		await(t, "the failed copy to be cleared away", func() error {
 			keys, uploads := store.keys("faults"), store.unfinishedUploads()
-			return unless(len(keys) == 3*len(b.copiedSegments()) && len(uploads) == 0, append(keys, uploads...))
+			return errUnless(len(keys) == 3*len(b.copiedSegments()) && len(uploads) == 0, append(keys, uploads...))
 		})
 	})
 }
@@ -127,7 +127,7 @@ func TestKafkaDeletesLeaveNothing(t *testing.T) {
 	eachRelease(t, func(t *testing.T, r release) {
 		store, c := newBucket(t), newCluster(t, r)
 		b := c.brokers[0]
-		s := beside(b, store, multipart)
+		s := newSidecarBeside(b, store, multipart)
 		s.address = "unix://" + socketPath(t)
 		b.set("rsm.config.address=" + s.address)
 		s.start()
@@ -147,7 +147,7 @@ func TestKafkaDeletesLeaveNothing(t *testing.T) {
 		c.do("alter", "expired", "retention.bytes=3145728")
 		await(t, "segments to expire", func() error {
 			left := store.keys("expired")
-			return unless(len(left) <= whole-2*3, left)
+			return errUnless(len(left) <= whole-2*3, left)
 		})
 		start := c.awaitOffsets("expired", "the start to move", func(o offsets) bool { return o.start > 0 }).start
 		requireSame(t, records["expired"][start:], c.consume("expired", uncommitted, start), "what retention left")
@@ -184,7 +184,7 @@ func TestKafkaDeletesLeaveNothing(t *testing.T) {
 
 func (b *broker) awaitLog(text string) {
 	b.t.Helper()
-	await(b.t, b.name+" to log "+text, func() error { return unless(strings.Contains(b.log(), text), "no such line") })
+	await(b.t, b.name+" to log "+text, func() error { return errUnless(strings.Contains(b.log(), text), "no such line") })
 }
 
 var copiedLine = regexp.MustCompile(`Copied \d+\.log to remote storage with segment-id: .*\bid=([\w-]{22})`)
@@ -197,22 +197,13 @@ func (b *broker) copiedSegments() (ids []string) {
 	return ids
 }
 
-// consumeInBackground has the driver to itself until wait is called.
+// consumeInBackground starts a consumer, as inBackground does.
 func (d *driver) consumeInBackground(topic string) (wait func() []record) {
-	var lines []string
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		lines, err = d.try("consume", topic, uncommitted, "0")
-		done <- err
-	}()
-	return func() []record {
-		require.NoError(d.t, receive(d.t, "the consumer", done))
-		return parseRecords(d.t, lines)
-	}
+	lines := d.inBackground("consume", topic, uncommitted, "0")
+	return func() []record { return parseRecords(d.t, lines()) }
 }
 
-// socketPath is short, as a socket's must be.
+// socketPath returns a path within the length limit for Unix sockets, which t.TempDir may exceed.
 func socketPath(t testing.TB) string {
 	dir, err := os.MkdirTemp("", "tiercel")
 	require.NoError(t, err)

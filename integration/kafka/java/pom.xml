@@ -43,6 +43,8 @@
         <version>3.8.1</version>
         <configuration>
           <outputDirectory>${project.build.directory}/${kafka.version}/libs</outputDirectory>
+          <!-- Kafka 3.9 brings this logger, which would take the place of slf4j-simple. -->
+          <excludeArtifactIds>slf4j-reload4j</excludeArtifactIds>
         </configuration>
       </plugin>
       <plugin>

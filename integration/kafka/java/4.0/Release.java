@@ -10,10 +10,13 @@ import org.apache.kafka.storage.internals.log.LogConfig;
 import org.apache.kafka.storage.internals.log.LogDirFailureChannel;
 import org.apache.kafka.storage.internals.log.LogOffsetsListener;
 import org.apache.kafka.storage.internals.log.VerificationGuard;
+import org.apache.kafka.storage.log.metrics.BrokerTopicStats;
 import scala.Option;
 
-/** The internals that Kafka 4.0 has in places of its own. */
+/** Calls into Kafka 4.0's internals, which differ from release to release. */
 final class Release {
+  private static final BrokerTopicStats STATS = new BrokerTopicStats(false);
+
   private Release() {}
 
   static UnifiedLog open(File dir, LogConfig config, boolean clean) {
@@ -23,7 +26,7 @@ final class Release {
         0,
         0,
         Logs.SCHEDULER,
-        Logs.STATS,
+        STATS,
         Time.SYSTEM,
         Logs.DAY_MS,
         Logs.PRODUCERS,

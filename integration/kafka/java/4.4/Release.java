@@ -7,10 +7,13 @@ import org.apache.kafka.common.utils.Time;
 import org.apache.kafka.storage.internals.log.LogConfig;
 import org.apache.kafka.storage.internals.log.LogDirFailureChannel;
 import org.apache.kafka.storage.internals.log.UnifiedLog;
+import org.apache.kafka.storage.log.metrics.BrokerTopicStats;
 import org.apache.kafka.tools.DumpLogSegments;
 
-/** The internals that Kafka 4.4 has in places of its own. */
+/** Calls into Kafka 4.4's internals, which differ from release to release. */
 final class Release {
+  private static final BrokerTopicStats STATS = new BrokerTopicStats(false);
+
   private Release() {}
 
   static UnifiedLog open(File dir, LogConfig config, boolean clean) throws IOException {
@@ -20,7 +23,7 @@ final class Release {
         0,
         0,
         Logs.SCHEDULER,
-        Logs.STATS,
+        STATS,
         Time.SYSTEM,
         Logs.DAY_MS,
         Logs.PRODUCERS,

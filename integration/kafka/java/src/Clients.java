@@ -30,7 +30,7 @@ import org.apache.kafka.common.serialization.ByteBufferDeserializer;
 
 /** Kafka's admin client, producer and consumer. Every topic has one partition. */
 final class Clients {
-  private static final Duration PATIENCE = Duration.ofMinutes(3);
+  private static final Duration TIMEOUT = Duration.ofMinutes(3);
 
   private final Map<String, KafkaProducer<byte[], byte[]>> openTransactions = new HashMap<>();
   private final Random random = new Random(1);
@@ -113,14 +113,15 @@ final class Clients {
 
   void seek(String topic, long timestamp) {
     try (var consumer = consumer("read_uncommitted")) {
-      var found = consumer.offsetsForTimes(Map.of(partition(topic), timestamp), PATIENCE);
+      var found = consumer.offsetsForTimes(Map.of(partition(topic), timestamp), TIMEOUT);
       System.out.println(found.get(partition(topic)).offset());
     }
   }
 
   /**
    * Sends "count" records of "size" letters, and prints them. With "transaction" they join the open
-   * one of that name. With "keys" there are only that many, and some values are null.
+   * one of that name. With "keys" there are only that many, and some values are null. "codec" and
+   * "batch" set the producer's compression.type and batch.size.
    */
   void produce(String topic, Map<String, String> options) throws Exception {
     String transaction = options.get("transaction");
@@ -167,11 +168,11 @@ final class Clients {
     try (var consumer = consumer(isolation)) {
       consumer.assign(List.of(partition));
       consumer.seek(partition, from);
-      long end = consumer.endOffsets(List.of(partition), PATIENCE).get(partition);
+      long end = consumer.endOffsets(List.of(partition), TIMEOUT).get(partition);
       long began = System.nanoTime();
       long count = 0;
-      while (consumer.position(partition, PATIENCE) < end) {
-        if (System.nanoTime() - began > PATIENCE.toNanos()) {
+      while (consumer.position(partition, TIMEOUT) < end) {
+        if (System.nanoTime() - began > TIMEOUT.toNanos()) {
           throw new TimeoutException("stuck at " + consumer.position(partition) + " of " + end);
         }
         for (var record : consumer.poll(Duration.ofMillis(200))) {
@@ -194,6 +195,10 @@ final class Clients {
             options.getOrDefault("codec", "none"),
             "linger.ms",
             "5",
+            "batch.size",
+            options.getOrDefault("batch", "16384"),
+            "retry.backoff.ms",
+            "20",
             "max.block.ms",
             "120000");
     String transaction = options.get("transaction");
@@ -210,7 +215,7 @@ final class Clients {
     return producer;
   }
 
-  /** With no offset reset, so that records which Kafka cannot find are an error. */
+  /** The consumer never resets its offset, so a record that Kafka cannot find is an error. */
   private KafkaConsumer<ByteBuffer, ByteBuffer> consumer(String isolation) {
     var config = config("isolation.level", isolation, "auto.offset.reset", "none");
     return new KafkaConsumer<>(config, new ByteBufferDeserializer(), new ByteBufferDeserializer());

@@ -16,8 +16,8 @@ import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager;
 
 /**
- * A benchmark's peer: a plugin that keeps segments in rsm.config.dir and checks nothing. With its
- * files in the page cache, it shows what Kafka's own remote reads cost.
+ * The baseline of a benchmark: a plugin that keeps segments in rsm.config.dir and checks nothing.
+ * With its files in the page cache, it shows what Kafka's own remote reads cost.
  */
 public final class FileStore implements RemoteStorageManager {
   private Path root;

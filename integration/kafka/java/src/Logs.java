@@ -7,13 +7,11 @@ import java.util.Map;
 import org.apache.kafka.server.util.KafkaScheduler;
 import org.apache.kafka.storage.internals.log.LogConfig;
 import org.apache.kafka.storage.internals.log.ProducerStateManagerConfig;
-import org.apache.kafka.storage.log.metrics.BrokerTopicStats;
 
 /** Kafka's log code, without a broker around it. */
 final class Logs {
   static final int DAY_MS = 86_400_000;
   static final KafkaScheduler SCHEDULER = new KafkaScheduler(1);
-  static final BrokerTopicStats STATS = new BrokerTopicStats(false);
   static final ProducerStateManagerConfig PRODUCERS = new ProducerStateManagerConfig(DAY_MS, false);
 
   static {
@@ -22,7 +20,7 @@ final class Logs {
 
   private Logs() {}
 
-  /** Appends a file's batches as the leader, some times over, syncs, and prints the nanoseconds. */
+  /** Appends a file's batches as the leader, that many times, syncs, and prints the nanoseconds. */
   static void write(String dir, String input, int times, Map<String, String> settings)
       throws IOException {
     ByteBuffer batches = ByteBuffer.wrap(Files.readAllBytes(Path.of(input)));
@@ -40,7 +38,7 @@ final class Logs {
     Release.close(log);
   }
 
-  /** Recovers a log as after a crash, and prints its records but for transaction markers. */
+  /** Recovers a log as after a crash, and prints its records, without transaction markers. */
   static void read(String dir) throws IOException {
     var log = Release.open(new File(dir), new LogConfig(Map.of()), false);
     for (var segment : log.logSegments()) {

@@ -64,7 +64,7 @@ func TestKafkaWritesWhatLocalogOpens(t *testing.T) {
 		c.produce("compacted", 3000, 1000, "keys=300")
 		await(t, "compaction", func() error {
 			left := len(c.consume("compacted", uncommitted, 0))
-			return unless(left < 2500, left)
+			return errUnless(left < 2500, left)
 		})
 		b.stop()
 
