@@ -27,17 +27,20 @@ func TestKafkaIsNotHeldUpByItsSidecar(t *testing.T) {
 		deleteAndGoOn := func(topic string) {
 			c.do("delete", topic)
 			c.create("after-" + topic)
-			b.awaitLog(fmt.Sprintf("of %s-0 (topic id %s", topic, topicIDs[topic]))
-			require.Regexp(t, `Tiercel cannot delete segment \S+ of `+topic, b.log())
+			// The message has what an operator needs to finish the delete.
+			require.Regexp(t, `Tiercel cannot delete segment \S+ of `+topic+`-0 \(topic id `+topicIDs[topic], b.log())
 		}
-
-		t.Log("the sidecar accepts connections and hangs")
-		require.NoError(t, s.cmd.Process.Signal(syscall.SIGSTOP))
-		deleteAndGoOn("while-hung")
 
 		t.Log("nothing listens")
 		s.kill()
 		deleteAndGoOn("while-down")
+		require.Regexp(t, `Tiercel cannot delete .*Connection refused`, b.log())
+
+		t.Log("the sidecar accepts connections and hangs")
+		s.start()
+		require.NoError(t, s.cmd.Process.Signal(syscall.SIGSTOP))
+		deleteAndGoOn("while-hung")
+		s.kill()
 
 		if r.minor() == "3.9" {
 			t.Log("a search by timestamp, which this release makes on a request handler thread")
