@@ -36,10 +36,10 @@ type broker struct {
 func newCluster(t testing.TB, versions ...release) *cluster {
 	root := testenv.LargeDir(t, 1<<30)
 	c := &cluster{driver: newDriver(t, slices.Min(versions), quickJVM)}
-	controller := reserveAddress(t)
+	controller := testenv.ReserveAddress(t)
 	replicas := strconv.Itoa(len(versions))
 	for i, r := range versions {
-		b := &broker{id: i + 1, release: r, jvm: quickJVM, address: reserveAddress(t)}
+		b := &broker{id: i + 1, release: r, jvm: quickJVM, address: testenv.ReserveAddress(t)}
 		b.process = newProcess(t, fmt.Sprint("broker-", b.id))
 		b.dir = filepath.Join(root, b.name)
 		b.set("node.id="+strconv.Itoa(b.id), "log.dirs="+b.dir,

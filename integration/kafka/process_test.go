@@ -125,23 +125,6 @@ func receive[T any](t testing.TB, what string, from <-chan T) (value T) {
 	return value
 }
 
-// reserveAddress returns a loopback address that stays reserved until the test ends, so that a
-// program can listen on it again after a restart. A socket holds the port without listening. The
-// kernel then gives the port to nobody else, but lets a server with SO_REUSEADDR bind it by number.
-func reserveAddress(t testing.TB) string {
-	syscall.ForkLock.RLock()
-	defer syscall.ForkLock.RUnlock()
-	socket, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
-	require.NoError(t, err)
-	syscall.CloseOnExec(socket)
-	t.Cleanup(func() { _ = syscall.Close(socket) })
-	require.NoError(t, syscall.SetsockoptInt(socket, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1))
-	require.NoError(t, syscall.Bind(socket, &syscall.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
-	bound, err := syscall.Getsockname(socket)
-	require.NoError(t, err)
-	return fmt.Sprint("127.0.0.1:", bound.(*syscall.SockaddrInet4).Port)
-}
-
 // output runs a program to its end, and returns what it printed.
 func output(t testing.TB, cmd *exec.Cmd) string {
 	t.Helper()

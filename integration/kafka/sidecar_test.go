@@ -123,7 +123,7 @@ type sidecar struct {
 // newSidecar returns a sidecar that is not started yet.
 func newSidecar(t testing.TB, b *bucket, name string, settings ...string) *sidecar {
 	dir := filepath.Join(t.TempDir(), "data")
-	return &sidecar{newProcess(t, name), b, reserveAddress(t), dir, settings}
+	return &sidecar{newProcess(t, name), b, testenv.ReserveAddress(t), dir, settings}
 }
 
 // newSidecarBeside returns a sidecar that shares a broker's disk, and points the broker's plugin at it.
