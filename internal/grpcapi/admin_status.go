@@ -94,6 +94,9 @@ func (s adminService) partitionStatus(p knownPartition) *pb.PartitionStatus {
 		local := p.log.Status()
 		status.LogStartOffset, status.LocalLogStartOffset, status.LogEndOffset = &local.Start, &local.LocalStart, &local.End
 		status.LocalBytes, status.LagBytes, status.LagSegments, status.LagMs = local.LocalBytes, local.LagBytes, local.LagSegments, local.Lag.Milliseconds()
+		if !local.Identity.IsZero() {
+			status.TopicIdentity = local.Identity.String()
+		}
 		err = cmp.Or(local.Err, err)
 	}
 	status.LastError = errorText(cmp.Or(err, s.Tier.Failure(p.Partition)))

@@ -6,6 +6,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -115,6 +116,13 @@ func (s segmentService) DescribePartition(ctx context.Context, request *pb.Descr
 	}
 	for _, epoch := range d.Epochs {
 		reply.HighestOffsetByEpoch[epoch.Epoch] = epoch.HighestOffset
+	}
+	if d.Partition.Hosted && s.Tier.Status().Err == nil {
+		ctx, cancel := context.WithTimeout(ctx, storeclient.ShortTimeout)
+		defer cancel()
+		if topic, err := s.Logs.Topic(ctx, p.Topic); err == nil {
+			reply.TopicIdentity, reply.TopicPartitions = topic.ID.String(), topic.Partitions
+		}
 	}
 	return reply, nil
 }

@@ -1,10 +1,14 @@
-// Package hosted runs the logs that a sidecar owns: it creates them, ships their
-// sealed segments to the remote tier, and applies retention to both tiers.
+// Package hosted runs the logs that a sidecar owns. It creates them, copies their
+// sealed segments to the remote tier, and applies retention to both tiers. Package
+// logstate makes the decisions; this package does the I/O, in the right order.
 //
 // A log's state in the bucket is written before anything is deleted, and after
-// each segment is shipped; a copy in the partition directory lets appends go on
-// without the store. All background work is one repeatable pass for each log.
-// Everything is safe for concurrent use.
+// each segment is copied. A copy of it in the log's directory, the claim, lets
+// appends go on while the store is down. Background work is a pass for each log
+// that can be repeated after any failure or crash.
+//
+// Everything is safe for concurrent use. Each partition name has a lock, which is
+// held while its state or claim changes, and never during the copy of a segment.
 package hosted
 
 import (
@@ -14,20 +18,16 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/tiercel/tiercel/internal/background"
 	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/durable"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog"
-)
-
-const (
-	// firstLookPatience is how long after start-up an append waits to learn
-	// whether its log was adopted meanwhile.
-	firstLookPatience = 2 * time.Second
 )
 
 // Options are the arguments of Open.
@@ -43,26 +43,32 @@ type Options struct {
 type Logs struct {
 	Options
 	manager *localog.Manager
+	// catalog reads and writes the states of logs and the records of topics.
+	catalog *catalog.Catalog
 	work    *background.Group
-	opened  time.Time
-	// locks orders the changes to each log's state, by its name.
-	locks background.Locks[ids.Partition]
-	slots slots
+	slots   slots
+
+	// The model test replaces these four, to choose the order of steps and to fail them.
+	disk   disk
+	files  vfs.FS
+	remote remoteSegments
+	lock   func(context.Context, ids.Partition) (unlock func(), _ error)
 
 	mu     sync.RWMutex
 	byName map[ids.Partition]*Log
-	// newTopics gives partitions that are created at the same time one topic id.
-	newTopics map[string]ids.ID
+	topics map[string]knownTopic
+}
+
+func newLogs(options Options) *Logs {
+	return &Logs{
+		Options: options, work: background.NewGroup(), slots: newSlots(options.Settings.Config().CopyThreads),
+		byName: map[ids.Partition]*Log{}, topics: map[string]knownTopic{},
+	}
 }
 
 // Open recovers the logs in log.dirs. It makes no request to the store.
-func Open(options Options) (*Logs, error) {
-	ls := &Logs{
-		Options: options, work: background.NewGroup(), slots: newSlots(options.Settings.Config().CopyThreads),
-		byName: map[ids.Partition]*Log{}, newTopics: map[string]ids.ID{},
-	}
-	settings := options.Settings.Config()
-	var err error
+func Open(options Options) (_ *Logs, err error) {
+	ls, settings := newLogs(options), options.Settings.Config()
 	ls.manager, err = localog.OpenManager(settings.LogDirs, localog.Options{
 		ConfigFor:    func(p localog.Partition) localog.Config { return ls.localConfig(p.Topic) },
 		MaxOpenFiles: settings.MaxOpenFiles,
@@ -76,18 +82,23 @@ func Open(options Options) (*Logs, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, p := range ls.manager.Partitions() {
-		if local, err := ls.manager.Log(p); err == nil {
+	ls.catalog, ls.remote = options.Tier.Catalog, tier{options.Tier, options.Tier.Catalog, settings.BrokerID}
+	ls.disk, ls.files, ls.lock = logDirs{ls.manager, options.Log}, durable.Disk, new(background.Locks[ids.Partition]).Lock
+	ls.recoverLogs()
+	options.Settings.OnChange(ls.applySettings)
+	return ls, nil
+}
+
+func (ls *Logs) recoverLogs() {
+	for _, p := range ls.disk.Partitions() {
+		if local, err := ls.disk.open(p); err == nil {
 			l := ls.newLog(local)
-			if err := l.catchUpWithState(); err != nil {
+			if err := l.catchUpWithClaim(); err != nil {
 				l.claim.Store(&claim{damage: err})
 			}
 			ls.add(l)
 		}
 	}
-	ls.opened = time.Now()
-	options.Settings.OnChange(ls.applySettings)
-	return ls, nil
 }
 
 // Close ends the background work, and syncs and closes every log.
@@ -129,24 +140,25 @@ func (ls *Logs) All() []*Log {
 // this sidecar is not its owner.
 func (ls *Logs) Hosted(p ids.Partition) (*Log, error) {
 	l, err := ls.open(p)
-	if l == nil || !p.TopicID.IsZero() && p.TopicID != l.Partition.TopicID {
+	if l == nil || !l.isNamed(p) {
 		return nil, err
 	}
-	if c := l.claim.Load(); c.damage != nil || c.State == nil || c.Lost {
+	if c := l.claim.Load(); !c.Owning() {
 		return nil, c.damage
 	}
 	if l.removed() {
 		return nil, errkind.Unavailable.Errorf("%s is being deleted or replaced: if that has failed, repeat it", p)
 	}
-	return l, l.Local.Err()
+	return l, l.local.Err()
 }
 
-// open returns nil if there is no local log of that name.
+// open returns nil if there is no local log of that name, and fails if there is
+// one that could not be opened.
 func (ls *Logs) open(p ids.Partition) (*Log, error) {
 	if l := ls.find(p.Name()); l != nil {
 		return l, nil
 	}
-	if _, err := ls.manager.Log(localName(p)); err != nil && !errors.Is(err, localog.ErrNotFound) {
+	if _, err := ls.disk.open(localName(p)); !errors.Is(err, localog.ErrNotFound) {
 		return nil, err
 	}
 	return nil, nil
@@ -154,13 +166,13 @@ func (ls *Logs) open(p ids.Partition) (*Log, error) {
 
 // owned is Hosted for a caller that wants to change the log.
 func (ls *Logs) owned(ctx context.Context, p ids.Partition) (*Log, error) {
-	if err := ls.Tier.Catalog.Writable(); err != nil {
+	if err := ls.catalog.Writable(); err != nil {
 		return nil, err
 	}
 	if l, err := ls.Hosted(p); l != nil || err != nil {
 		return l, err
 	}
-	if _, err := ls.Tier.Catalog.View(ctx, p, false); err != nil {
+	if _, err := ls.remote.View(ctx, p, false); err != nil {
 		return nil, err
 	}
 	return nil, errkind.Precondition.Errorf("%s is not hosted by this sidecar", p)
@@ -178,18 +190,18 @@ func (ls *Logs) add(l *Log) {
 	ls.byName[l.Partition.Name()] = l
 }
 
-// remove deletes a local log. It needs the name's turn.
+// remove deletes a local log. The caller holds the name's lock.
 func (ls *Logs) remove(name ids.Partition) error {
 	if l := ls.find(name); l != nil {
 		l.stop()
 	}
-	if err := ls.manager.Delete(localName(name)); err != nil {
+	if err := ls.disk.Delete(localName(name)); err != nil {
 		return err
 	}
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
 	delete(ls.byName, name)
-	delete(ls.newTopics, name.Topic)
+	delete(ls.topics, name.Topic)
 	return nil
 }
 
@@ -199,20 +211,4 @@ func nameOf(p localog.Partition) ids.Partition {
 
 func localName(p ids.Partition) localog.Partition {
 	return localog.Partition{Topic: p.Topic, Index: p.Number}
-}
-
-func (ls *Logs) localConfig(topic string) localog.Config {
-	t := ls.Settings.Topic(topic)
-	return localog.Config{
-		SegmentBytes: t.SegmentBytes, SegmentMs: t.SegmentMs, SegmentJitterMs: t.SegmentJitterMs,
-		SegmentIndexBytes: t.SegmentIndexBytes, IndexIntervalBytes: t.IndexIntervalBytes, MaxMessageBytes: t.MaxMessageBytes,
-		FlushMessages: t.FlushMessages, FlushMs: t.FlushMs,
-	}
-}
-
-func (ls *Logs) applySettings() {
-	for _, l := range ls.All() {
-		l.applySettings()
-	}
-	ls.Kick()
 }

@@ -3,46 +3,65 @@ package hosted
 import (
 	"maps"
 	"slices"
-	"strconv"
 
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/hosted/logstate"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/localog"
 )
 
-func retentionOf(t config.Topic) catalog.Retention {
-	return catalog.Retention{Ms: t.RetentionMs, Bytes: t.RetentionBytes}
+func retentionOf(t config.Topic) logstate.Retention {
+	return logstate.Retention{Ms: t.RetentionMs, Bytes: t.RetentionBytes}
 }
 
-// shorter returns the settings by which here would delete what before kept, with
-// the values that they had.
-func shorter(here, before catalog.Retention) map[string]string {
-	keys := map[string]string{}
-	for key, limits := range map[string][2]int64{"retention.ms": {here.Ms, before.Ms}, "retention.bytes": {here.Bytes, before.Bytes}} {
-		if limits[0] >= 0 && (limits[1] < 0 || limits[0] < limits[1]) {
-			keys[key] = strconv.FormatInt(limits[1], 10)
-		}
+func (ls *Logs) localConfig(topic string) localog.Config {
+	t := ls.Settings.Topic(topic)
+	return localog.Config{
+		SegmentBytes: t.SegmentBytes, SegmentMs: t.SegmentMs, SegmentJitterMs: t.SegmentJitterMs,
+		SegmentIndexBytes: t.SegmentIndexBytes, IndexIntervalBytes: t.IndexIntervalBytes,
+		MaxMessageBytes: t.MaxMessageBytes, FlushMessages: t.FlushMessages, FlushMs: t.FlushMs,
 	}
-	return keys
 }
 
-// checkRetention refuses to bring a log under a topic setting that would cut it.
-func (ls *Logs) checkRetention(p ids.Partition, state *catalog.LogState) error {
+func (ls *Logs) applySettings() {
+	for _, l := range ls.All() {
+		l.applySettings()
+	}
+	ls.Kick()
+}
+
+func (l *Log) applySettings() {
+	if err := l.local.SetConfig(l.logs.localConfig(l.Partition.Topic)); err != nil && l.local.Err() == nil {
+		l.report(err)
+	}
+}
+
+// recoverSettings is for a new data.dir: the altered settings were lost with the old one.
+func (l *Log) recoverSettings(state *logstate.State) error {
+	if state == nil || state.Owner == l.logs.SidecarID {
+		return nil
+	}
+	// A damaged log beside this one had the same settings.
+	return l.logs.importSettings(l.Partition, state, l.logs.hostsOthers(l.Partition, false))
+}
+
+// checkRetention refuses to bring a log under a topic setting that would delete its records.
+func (ls *Logs) checkRetention(p ids.Partition, state *logstate.State) error {
 	own := ls.Settings.Overrides(p.Topic)
-	for key, before := range shorter(retentionOf(ls.Settings.Topic(p.Topic)), state.Retention) {
+	for key, before := range retentionOf(ls.Settings.Topic(p.Topic)).ShorterThan(state.Retention) {
 		if value, set := own[key]; set {
-			return errkind.Precondition.Errorf("%s has been kept under %s=%s, and the topic has %s here, which would delete its records: raise that first", p, key, before, value)
+			return errkind.Precondition.Errorf("%s has been kept under %s=%s, and the topic has %s here, "+
+				"which would delete its records: raise that first", p, key, before, value)
 		}
 	}
 	return nil
 }
 
-// hostsOthers reports whether the topic's settings here govern another log. For one
-// that is damaged, whose owner cannot be told, the caller gives the answer.
+// hostsOthers reports whether the topic's settings here apply to another log than p.
+// The owner of a damaged log is not known, so for such a log the answer is ifDamaged.
 func (ls *Logs) hostsOthers(p ids.Partition, ifDamaged bool) bool {
-	return slices.ContainsFunc(ls.manager.Partitions(), func(other localog.Partition) bool {
+	return slices.ContainsFunc(ls.disk.Partitions(), func(other localog.Partition) bool {
 		if other.Topic != p.Topic || other.Index == p.Number {
 			return false
 		}
@@ -57,12 +76,12 @@ func (ls *Logs) hostsOthers(p ids.Partition, ifDamaged bool) bool {
 
 // importSettings gives a topic the settings that a log had elsewhere. It never
 // shortens the retention of that log, or of another that is here.
-func (ls *Logs) importSettings(p ids.Partition, state *catalog.LogState, hostsOthers bool) error {
+func (ls *Logs) importSettings(p ids.Partition, state *logstate.State, hostsOthers bool) error {
 	own, wanted := ls.Settings.Overrides(p.Topic), map[string]string{}
 	if !hostsOthers {
 		maps.Copy(wanted, state.Overrides)
 	}
-	maps.Copy(wanted, shorter(retentionOf(ls.Settings.Topic(p.Topic)), state.Retention))
+	maps.Copy(wanted, retentionOf(ls.Settings.Topic(p.Topic)).ShorterThan(state.Retention))
 	maps.DeleteFunc(wanted, func(key, _ string) bool { _, set := own[key]; return set })
 	if len(wanted) == 0 {
 		return nil
@@ -77,7 +96,7 @@ func (ls *Logs) importSettings(p ids.Partition, state *catalog.LogState, hostsOt
 // forgetSettings drops a topic's altered settings with its last log, as Kafka does.
 func (ls *Logs) forgetSettings(p ids.Partition) error {
 	keys := slices.Collect(maps.Keys(ls.Settings.Overrides(p.Topic)))
-	for _, other := range ls.manager.Partitions() {
+	for _, other := range ls.disk.Partitions() {
 		if other.Topic == p.Topic && other.Index != p.Number {
 			return nil
 		}

@@ -14,10 +14,15 @@ const (
 // lock, never under it.
 type slots struct {
 	checks, passes, copies pool
+	// firstChecks are those for which an append is waiting.
+	firstChecks pool
 }
 
 func newSlots(copyThreads int) slots {
-	return slots{checks: make(pool, parallelChecks), passes: make(pool, parallelPasses), copies: make(pool, copyThreads)}
+	return slots{
+		checks: make(pool, parallelChecks), passes: make(pool, parallelPasses), copies: make(pool, copyThreads),
+		firstChecks: make(pool, parallelChecks),
+	}
 }
 
 // runLong runs work that reads a whole segment. The caller is a pass, and gives
@@ -32,6 +37,9 @@ func (s slots) runLong(ctx context.Context, work func(context.Context) error) er
 type pool chan struct{}
 
 func (p pool) run(ctx context.Context, work func(context.Context) error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	select {
 	case p <- struct{}{}:
 	case <-ctx.Done():

@@ -29,20 +29,25 @@ func (t *Tier) Open(ctx context.Context, id ids.SegmentID) (*cache.Segment, erro
 	return t.cache.Open(ctx, id)
 }
 
-// Confirm checks in the bucket that a segment's three objects are there.
-func (t *Tier) Confirm(ctx context.Context, id ids.SegmentID) error {
+// Confirm checks in the bucket that a segment's three objects are there, and are
+// not about to be deleted. It returns the manifest if that can be read, even beside an error.
+func (t *Tier) Confirm(ctx context.Context, id ids.SegmentID) (*segment.Manifest, error) {
 	m, err := segment.ReadManifest(ctx, t.bucket, id)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	found, err := segment.List(ctx, t.bucket, id)
 	if err != nil {
-		return err
+		return m, err
 	}
-	if found.Deleting() || !found.Published() {
-		return errkind.NotFound.Errorf("segment %s has been deleted", id)
+	record, err := t.Catalog.Record(id)
+	if err != nil {
+		return m, err
 	}
-	return m.CheckObjects(found)
+	if found.Deleting() || !found.Published() || record.Metadata.GetState() == metadata.DeleteStarted {
+		return m, errkind.NotFound.Errorf("segment %s has been deleted", id)
+	}
+	return m, m.CheckObjects(found)
 }
 
 // HasHandedIn reports whether a broker uses this store. It knows any broker whose

@@ -180,7 +180,8 @@ func TestRestoreOfAHostedLog(t *testing.T) {
 	r.putHosted(batches(0, 40, 80)) // late, from a former owner
 	r.putHosted(batches(1, 40, 60))
 	adoption := ids.EpochStart{Epoch: 1, Offset: 40}
-	r.putState(1, 27, 39, adoption)
+	r.putHosted(batches(1, 60, 64)) // not yet confirmed by a state
+	r.putState(1, 27, 59, adoption)
 	restored, _ := r.restore(RestoreOptions{}, slices.Concat(batches(0, 26, 40), batches(1, 40, 60)))
 	require.Equal(t, []int64{26, 27}, []int64{restored.LogStartOffset, restored.WantedStartOffset})
 	_, err := r.try(RestoreOptions{FromOffset: new(int64(20))})

@@ -16,9 +16,12 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-var stateKeyPattern = regexp.MustCompile(`^([^/]+)/hosted/(0|[1-9][0-9]*)/[0-9]{20}\.json$`)
+var stateKeyPattern = regexp.MustCompile(`^([^/]+)/hosted/(0|[1-9][0-9]*|topic)/[0-9]{20}\.json$`)
 
-// stateSpotter picks hosted logs' states out of the listings that pass through it.
+// topicRecords is the partition number under which a topic's own records are noted.
+const topicRecords = -1
+
+// stateSpotter picks hosted logs' states and their topics' records out of the listings that pass through it.
 type stateSpotter struct {
 	store.Bucket
 	keys map[ids.Partition][]string
@@ -28,7 +31,11 @@ func (s stateSpotter) List(ctx context.Context, request store.ListRequest) (stor
 	listing, err := s.Bucket.List(ctx, request)
 	for _, object := range listing.Objects {
 		if match := stateKeyPattern.FindStringSubmatch(object.Key); match != nil && ids.CheckTopic(match[1]) == nil {
-			if number, err := strconv.ParseInt(match[2], 10, 32); err == nil {
+			number, err := strconv.ParseInt(match[2], 10, 32)
+			if match[2] == "topic" {
+				number, err = topicRecords, nil
+			}
+			if err == nil {
 				name := ids.Partition{Topic: match[1], Number: int32(number)}
 				s.keys[name] = append(s.keys[name], object.Key)
 			}
@@ -59,7 +66,13 @@ func (v *verifier) checkLogs(ctx context.Context) {
 func (v *verifier) checkStates(ctx context.Context, name ids.Partition, keys []string) {
 	slices.Sort(keys)
 	for _, key := range keys {
-		state, err := catalog.GetState(ctx, v.bucket, name, key)
+		var state *catalog.LogState
+		var err error
+		if name.Number == topicRecords {
+			_, err = catalog.GetTopic(ctx, v.bucket, name.Topic, key)
+		} else {
+			state, err = catalog.GetState(ctx, v.bucket, name, key)
+		}
 		if err != nil && !errors.Is(err, store.ErrNotFound) {
 			v.note(ctx, problem{key, err})
 		} else if err == nil && key == keys[len(keys)-1] && state.Live() {

@@ -34,6 +34,7 @@ var readableFormats = map[string]int32{
 	"segment":      int32(segment.Format.Version),
 	"hosted_state": int32(catalog.StateFormat.Version),
 	"hosted_claim": int32(hosted.ClaimFormat.Version),
+	"hosted_topic": int32(catalog.TopicFormat.Version),
 	"identity":     int32(identityFormat.Version),
 	"metadata":     metadata.Version,
 	"settings":     config.Version,

@@ -30,16 +30,11 @@ type Summary struct {
 // Summarize returns what the manifest of a local segment must say. The epochs are
 // the state's, since no checksum covers the epoch in a batch's header.
 func (s State) Summarize(segment localog.SegmentInfo) Summary {
-	summary := Summary{segment.BaseOffset, segment.NextOffset, segment.Size, segment.MaxTimestamp, nil}
+	epochs := s.Epochs.Within(segment.BaseOffset, segment.NextOffset-1)
+	summary := Summary{segment.BaseOffset, segment.NextOffset, segment.Size, segment.MaxTimestamp, epochs}
 	if segment.Size == 0 {
 		// All its records were cut out. An empty batch stands in for them.
 		summary.Size, summary.MaxTimestamp = batch.HeaderSize, -1
-	}
-	for i, epoch := range s.Epochs {
-		epoch.Offset = max(epoch.Offset, segment.BaseOffset)
-		if epoch.Offset < min(s.Epochs.End(i), segment.NextOffset) {
-			summary.Epochs = append(summary.Epochs, epoch)
-		}
 	}
 	return summary
 }

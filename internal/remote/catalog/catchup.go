@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/background"
@@ -12,9 +13,9 @@ import (
 
 const (
 	rememberedScopes = 20_000
-	// restPerPage bounds what repeated questions cost: a scope is not listed again
-	// until this long has passed for each page that it took.
-	restPerPage = 200 * time.Millisecond
+	// pausePerPage bounds what repeated questions cost: a scope is not listed again
+	// until this long has passed for each page that its last listing took.
+	pausePerPage = 200 * time.Millisecond
 )
 
 // scope is part of the bucket. The zero scope is all of it.
@@ -50,6 +51,9 @@ type catchUp struct {
 	pages     int
 	succeeded bool
 	state     *LogState
+	// confirmed is the last time at which state is known to have been the newest.
+	confirmed  time.Time
+	confirming *background.Result[struct{}]
 }
 
 // catchUp brings the metadata of a scope up to date. For a partition it returns
@@ -62,13 +66,16 @@ func (c *Catalog) catchUp(ctx context.Context, s scope, want freshness) (*LogSta
 		known = &catchUp{generation: c.meta.Generation()}
 		c.scopes.Add(s, known)
 	}
-	trusted, rest := known.succeeded || complete, c.options.Interval()
+	trusted, pause := known.succeeded || complete, c.options.Interval()
 	if want != indexed || !trusted {
-		rest = min(rest, restPerPage)
+		pause = min(pause, pausePerPage)
 	}
-	if known.latest == nil || known.latest.Done() && time.Since(known.started)/time.Duration(max(known.pages, 1)) >= rest {
+	due := time.Since(known.started)/time.Duration(max(known.pages, 1)) >= pause
+	if known.latest == nil || known.latest.Done() && due {
 		known.attempts++
-		known.latest = background.Start(c.work, func(ctx context.Context) (*LogState, error) { return c.readScope(ctx, s, known) })
+		known.latest = background.Start(c.work, func(ctx context.Context) (*LogState, error) {
+			return c.readScope(ctx, s, known)
+		})
 	}
 	latest, first, state := known.latest, known.attempts == 1, known.state
 	c.mu.Unlock()
@@ -90,6 +97,55 @@ func (c *Catalog) catchUp(ctx context.Context, s scope, want freshness) (*LogSta
 	return state, ctx.Err()
 }
 
+// catchUpWithState is catchUp for a reader of a partition. It bounds how stale a
+// hosted log can be: a state that is older than one background interval is used
+// only once a LIST has shown that it is still the newest, or if the store does not answer.
+func (c *Catalog) catchUpWithState(ctx context.Context, p ids.Partition, want freshness) (*LogState, error) {
+	state, err := c.catchUp(ctx, scopeOf(p), want)
+	if err != nil || !state.Live() || want == current || c.options.Health.Down() {
+		return state, err
+	}
+	c.mu.Lock()
+	known, ok := c.scopes.Peek(scopeOf(p))
+	if !ok || known.state == nil {
+		c.mu.Unlock()
+		return c.catchUp(ctx, scopeOf(p), current)
+	}
+	state = known.state
+	if time.Since(known.confirmed) <= c.options.Interval() {
+		c.mu.Unlock()
+		return state, nil
+	}
+	if known.confirming == nil || known.confirming.Done() {
+		known.confirming = background.Start(c.work, func(ctx context.Context) (struct{}, error) {
+			return struct{}{}, c.confirm(ctx, p, known, state)
+		})
+	}
+	confirming := known.confirming
+	c.mu.Unlock()
+
+	soon, cancel := context.WithTimeout(ctx, storeclient.ShortTimeout)
+	defer cancel()
+	if _, err := confirming.Wait(soon); errors.Is(err, ErrConflict) {
+		return c.catchUp(ctx, scopeOf(p), current)
+	}
+	return state, ctx.Err()
+}
+
+func (c *Catalog) confirm(ctx context.Context, p ids.Partition, known *catchUp, state *LogState) error {
+	started := time.Now()
+	err := c.CheckState(ctx, p, state.Number)
+	if errors.Is(err, ErrConflict) {
+		c.expire(p)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil && known.state == state {
+		known.confirmed = started
+	}
+	return err
+}
+
 func (c *Catalog) readScope(ctx context.Context, s scope, known *catchUp) (state *LogState, err error) {
 	started, pages := time.Now(), 0
 	switch {
@@ -102,8 +158,9 @@ func (c *Catalog) readScope(ctx context.Context, s scope, known *catchUp) (state
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if known.started, known.pages = started, pages; err == nil {
-		known.succeeded, known.state = true, state
+	known.started, known.pages = started, pages
+	if err == nil {
+		known.succeeded, known.state, known.confirmed = true, state, started
 	}
 	return state, err
 }

@@ -1,7 +1,9 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -66,8 +68,8 @@ func (w *crawl) toEnd(ctx context.Context) (pages int, err error) {
 	return pages, err
 }
 
-// compare only picks the segments that look different. The listing may be out of
-// date by now, so each is looked at again in its turn.
+// compare picks the segments on which a page and the metadata disagree. The page
+// may be out of date by now, so each is checked again under its lock.
 func (c *Catalog) compare(ctx context.Context, page []segment.Objects, after, through string) error {
 	known, err := c.meta.States(after, through)
 	if err != nil {
@@ -84,7 +86,7 @@ func (c *Catalog) compare(ctx context.Context, page []segment.Objects, after, th
 	for _, found := range page {
 		state := known[found.ID.Dir()]
 		delete(known, found.ID.Dir())
-		// A copy of ours that a delete has crossed publishes a manifest for a moment.
+		// If a delete overlaps a copy of ours, the manifest is there for a moment without its data.
 		unfinished := state == metadata.CopyStarted && !found.Whole()
 		disagrees := found.Published() != (state == metadata.CopyFinished) && !unfinished
 		if state != metadata.DeleteStarted && (disagrees || found.Deleting() || c.marked(found) || c.isUnreadable(found.ID)) {
@@ -125,7 +127,7 @@ func (c *Catalog) isUnreadable(id ids.SegmentID) bool {
 	return c.unreadable[id] != nil
 }
 
-// WhenIdle runs work in a segment's turn, unless this sidecar is copying or
+// WhenIdle runs work under a segment's lock, unless this sidecar is copying or
 // deleting it, which will set its record right.
 func (c *Catalog) WhenIdle(ctx context.Context, id ids.SegmentID, work func(metadata.Segment) error) error {
 	if c.options.Writer != nil && c.options.Writer.Copying(id) {
@@ -143,8 +145,8 @@ func (c *Catalog) WhenIdle(ctx context.Context, id ids.SegmentID, work func(meta
 	return work(record)
 }
 
-// index makes the record agree with the manifest, and returns it. It needs the
-// segment's turn.
+// index makes the record agree with the manifest, and returns it. The caller
+// holds the segment's lock.
 func (c *Catalog) index(ctx context.Context, id ids.SegmentID, record metadata.Segment) (metadata.Segment, error) {
 	m, err := segment.ReadManifest(ctx, c.bucket, id)
 	switch {
@@ -161,14 +163,14 @@ func (c *Catalog) index(ctx context.Context, id ids.SegmentID, record metadata.S
 		if forgetErr := c.Forget(id); forgetErr != nil {
 			return record, forgetErr
 		}
-	case errkind.DataLoss.Has(err) || errkind.Precondition.Has(err):
+	case Unusable(err):
 		c.noteUnreadable(id, err)
 	}
 	return record, err
 }
 
-// finishOthersDelete goes on with a delete that may have lost its sidecar. The
-// segment is hidden even if the store refuses.
+// finishOthersDelete completes a delete that another sidecar began, and may never
+// finish. The segment is hidden here even if the store refuses.
 func (c *Catalog) finishOthersDelete(ctx context.Context, id ids.SegmentID) error {
 	if c.options.ReadOnly {
 		return c.Forget(id)
@@ -219,11 +221,12 @@ func (c *Catalog) crawlAll(ctx context.Context) (int, error) {
 		if !key.Hosted {
 			return nil
 		}
-		_, err := c.readStateAndReap(ctx, PartitionOf(key).Name())
-		if errkind.DataLoss.Has(err) || errkind.Precondition.Has(err) {
+		name := PartitionOf(key).Name()
+		state, err := c.ReadState(ctx, name)
+		if Unusable(err) {
 			return nil // Whoever asks about that log is told.
 		}
-		return err
+		return cmp.Or(err, c.reap(name, state))
 	})
 	if err != nil {
 		return pages, err
@@ -241,7 +244,16 @@ func (c *Catalog) crawlPartition(ctx context.Context, name ids.Partition) (state
 	if err != nil {
 		return nil, 0, err
 	}
-	topicIDs, anyHosted := map[ids.ID]bool{}, false
+	topicIDs := map[ids.ID]bool{}
+	// The state is read first, so that the listing has every segment that it confirms.
+	if slices.Contains(dirs, hostedDir) {
+		if state, err = c.ReadState(ctx, name); err != nil {
+			return nil, 0, err
+		}
+	}
+	if state.Live() && state.End() > state.StartOffset {
+		topicIDs[state.TopicID] = true
+	}
 	for _, key := range keys {
 		if key.Number == name.Number {
 			topicIDs[PartitionOf(key).TopicID] = true
@@ -251,7 +263,6 @@ func (c *Catalog) crawlPartition(ctx context.Context, name ids.Partition) (state
 		if id, err := ids.ParseID(dir); err == nil {
 			topicIDs[id] = true
 		}
-		anyHosted = anyHosted || dir == hostedDir
 	}
 	for id := range topicIDs {
 		n, err := c.newCrawl(ids.Partition{Topic: name.Topic, TopicID: id, Number: name.Number}.Prefix()).toEnd(ctx)
@@ -259,10 +270,7 @@ func (c *Catalog) crawlPartition(ctx context.Context, name ids.Partition) (state
 			return nil, pages, err
 		}
 	}
-	if anyHosted {
-		state, err = c.readStateAndReap(ctx, name)
-	}
-	return state, pages, err
+	return state, pages, c.reap(name, state)
 }
 
 // listDirs returns the names of the directories right below prefix.

@@ -87,7 +87,7 @@ func (c *Catalog) Find(ctx context.Context, p ids.Partition, offset int64, epoch
 		}
 		if place, ok, err := c.Seek(v, offset); err != nil {
 			return nil, err
-		} else if ok && place.From == offset {
+		} else if ok && place.From == offset && (!v.Hosted || offset < v.End) {
 			return place.Metadata, nil
 		}
 	}
@@ -112,11 +112,7 @@ func (c *Catalog) Describe(ctx context.Context, p ids.Partition) (Description, e
 	var summary *metadata.Summary
 	var err error
 	for _, want := range []freshness{recent, current} {
-		var state *LogState
-		if state, err = c.catchUp(ctx, scopeOf(p), want); err != nil {
-			return Description{}, err
-		}
-		if summary, err = c.choose(p, state); !errkind.NotFound.Has(err) {
+		if summary, _, err = c.chooseCurrent(ctx, p, want); !errkind.NotFound.Has(err) {
 			break
 		}
 	}
@@ -169,29 +165,6 @@ func (c *Catalog) EnsureIndexed(ctx context.Context, p ids.Partition) error {
 	}
 	_, err := c.catchUp(ctx, scopeOf(p), indexed)
 	return err
-}
-
-// Survey reads a partition's name from the bucket now. It returns the state of
-// the hosted log, which may be nil, and the view of a live one. Without a live
-// one, it fails if the name has segments that belong to something else.
-func (c *Catalog) Survey(ctx context.Context, name ids.Partition) (*LogState, View, error) {
-	c.expire(name)
-	defer c.expire(name)
-	state, err := c.catchUp(ctx, scopeOf(name), current)
-	if err != nil {
-		return nil, View{}, err
-	}
-	if state.Live() {
-		v, err := c.extend(HostedView(name, state))
-		return state, v, err
-	}
-	summary, err := c.choose(name.Name(), state)
-	if errkind.NotFound.Has(err) || err == nil && summary.Records == 0 {
-		return state, View{}, nil
-	} else if err == nil || errkind.Invalid.Has(err) {
-		err = errkind.Precondition.Errorf("the store has segments of %s that belong to no hosted log, so it cannot be hosted", name)
-	}
-	return state, View{}, err
 }
 
 // Deleting returns the segments whose delete is not yet carried out.

@@ -23,12 +23,6 @@ type View struct {
 	Compacted bool
 }
 
-// HostedView is the view that a hosted log's state describes.
-func HostedView(name ids.Partition, state *LogState) View {
-	name.TopicID = state.TopicID
-	return View{Partition: name, Hosted: true, History: state.Epochs, Start: state.StartOffset, End: max(state.HighestTieredOffset+1, state.StartOffset)}
-}
-
 // Place is where a run of offsets lies.
 type Place struct {
 	metadata.Segment
@@ -44,7 +38,7 @@ func (c *Catalog) Seek(v View, offset int64) (place Place, ok bool, err error) {
 		if from >= end {
 			continue
 		}
-		found, err := c.meta.Find(KeyOf(v.Partition, v.Hosted), epoch.Epoch, from)
+		found, err := c.find(v, epoch.Epoch, from)
 		if err == nil && !v.Hosted {
 			found, err = c.chooseCopy(KeyOf(v.Partition, false), epoch.Epoch, max(from, found.FirstOffset), found)
 		}
@@ -82,6 +76,9 @@ func (c *Catalog) Locate(ctx context.Context, v View, offset int64) (Place, erro
 	}
 	kind, end := errkind.OutOfRange, v.End
 	if v.Hosted {
+		if err := c.explainHole(ctx, v, offset); err != nil {
+			return place, err
+		}
 		kind = errkind.DataLoss
 	}
 	if ok {
@@ -103,16 +100,12 @@ func (c *Catalog) View(ctx context.Context, p ids.Partition, toEnd bool) (View, 
 }
 
 func (c *Catalog) view(ctx context.Context, p ids.Partition, want freshness) (View, error) {
-	state, err := c.catchUp(ctx, scopeOf(p), want)
-	if err != nil {
-		return View{}, err
-	}
-	summary, err := c.choose(p, state)
+	summary, state, err := c.chooseCurrent(ctx, p, want)
 	switch {
 	case err != nil:
 		return View{}, err
-	case summary.Partition.Hosted && state.Live() && state.TopicID == PartitionOf(summary.Partition).TopicID:
-		return c.extend(HostedView(p, state))
+	case describes(state, summary):
+		return HostedView(p, state), nil
 	case summary.Partition.Hosted && want != current:
 		return c.view(ctx, p, current)
 	case summary.Segments == 0:
@@ -124,17 +117,6 @@ func (c *Catalog) view(ctx context.Context, p ids.Partition, want freshness) (Vi
 		err = c.Unreadable(v.Partition)
 	}
 	return v, err
-}
-
-// extend adds the segments whose owner has not yet recorded them in its state.
-func (c *Catalog) extend(v View) (View, error) {
-	for {
-		place, ok, err := c.Seek(v, v.End)
-		if err != nil || !ok || place.From != v.End {
-			return v, err
-		}
-		v.End = place.Until
-	}
 }
 
 func (c *Catalog) viewOf(summary *metadata.Summary) (View, error) {

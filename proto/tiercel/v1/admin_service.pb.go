@@ -1032,7 +1032,10 @@ type PartitionStatus struct {
 	LagMs int64 `protobuf:"varint,15,opt,name=lag_ms,json=lagMs,proto3" json:"lag_ms,omitempty"`
 	// The last failure of background work, and of a copy, a read and a delete.
 	// Each goes once it succeeds, or has not been repeated for an hour.
-	LastError     string `protobuf:"bytes,16,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	LastError string `protobuf:"bytes,16,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	// The id that all hosted logs of the topic share. It differs from topic_id if this
+	// partition was deleted and created again. Hosted logs only.
+	TopicIdentity string `protobuf:"bytes,17,opt,name=topic_identity,json=topicIdentity,proto3" json:"topic_identity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1175,6 +1178,13 @@ func (x *PartitionStatus) GetLagMs() int64 {
 func (x *PartitionStatus) GetLastError() string {
 	if x != nil {
 		return x.LastError
+	}
+	return ""
+}
+
+func (x *PartitionStatus) GetTopicIdentity() string {
+	if x != nil {
+		return x.TopicIdentity
 	}
 	return ""
 }
@@ -1561,7 +1571,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"rebuilding\x12#\n" +
 	"\vview_age_ms\x18\b \x01(\x03H\x00R\tviewAgeMs\x88\x01\x01\x12#\n" +
 	"\rrefresh_error\x18\t \x01(\tR\frefreshErrorB\x0e\n" +
-	"\f_view_age_ms\"\xc6\x05\n" +
+	"\f_view_age_ms\"\xed\x05\n" +
 	"\x0fPartitionStatus\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x19\n" +
 	"\btopic_id\x18\x02 \x01(\tR\atopicId\x12\x1c\n" +
@@ -1581,7 +1591,8 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\flag_segments\x18\x0e \x01(\x03R\vlagSegments\x12\x15\n" +
 	"\x06lag_ms\x18\x0f \x01(\x03R\x05lagMs\x12\x1d\n" +
 	"\n" +
-	"last_error\x18\x10 \x01(\tR\tlastErrorB\x13\n" +
+	"last_error\x18\x10 \x01(\tR\tlastError\x12%\n" +
+	"\x0etopic_identity\x18\x11 \x01(\tR\rtopicIdentityB\x13\n" +
 	"\x11_log_start_offsetB\x19\n" +
 	"\x17_local_log_start_offsetB\x11\n" +
 	"\x0f_log_end_offsetB\x16\n" +

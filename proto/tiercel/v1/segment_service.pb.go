@@ -1231,8 +1231,13 @@ type DescribePartitionResponse struct {
 	SegmentCount int64 `protobuf:"varint,5,opt,name=segment_count,json=segmentCount,proto3" json:"segment_count,omitempty"`
 	// The highest offset copied in each leader epoch. Deletes do not lower it.
 	HighestOffsetByEpoch map[int32]int64 `protobuf:"bytes,6,rep,name=highest_offset_by_epoch,json=highestOffsetByEpoch,proto3" json:"highest_offset_by_epoch,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// The id that all hosted logs of the topic share. Empty for a broker's partition,
+	// and if the store does not answer.
+	TopicIdentity string `protobuf:"bytes,7,opt,name=topic_identity,json=topicIdentity,proto3" json:"topic_identity,omitempty"`
+	// The number of partitions of that hosted topic. Set along with topic_identity.
+	TopicPartitions int64 `protobuf:"varint,8,opt,name=topic_partitions,json=topicPartitions,proto3" json:"topic_partitions,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *DescribePartitionResponse) Reset() {
@@ -1305,6 +1310,20 @@ func (x *DescribePartitionResponse) GetHighestOffsetByEpoch() map[int32]int64 {
 		return x.HighestOffsetByEpoch
 	}
 	return nil
+}
+
+func (x *DescribePartitionResponse) GetTopicIdentity() string {
+	if x != nil {
+		return x.TopicIdentity
+	}
+	return ""
+}
+
+func (x *DescribePartitionResponse) GetTopicPartitions() int64 {
+	if x != nil {
+		return x.TopicPartitions
+	}
+	return 0
 }
 
 // A partition to delete.
@@ -1494,7 +1513,7 @@ const file_tiercel_v1_segment_service_proto_rawDesc = "" +
 	"\x18DescribePartitionRequest\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x19\n" +
-	"\btopic_id\x18\x03 \x01(\tR\atopicId\"\xac\x03\n" +
+	"\btopic_id\x18\x03 \x01(\tR\atopicId\"\xfe\x03\n" +
 	"\x19DescribePartitionResponse\x12\x19\n" +
 	"\btopic_id\x18\x01 \x01(\tR\atopicId\x12&\n" +
 	"\fstart_offset\x18\x02 \x01(\x03H\x00R\vstartOffset\x88\x01\x01\x12\"\n" +
@@ -1502,7 +1521,9 @@ const file_tiercel_v1_segment_service_proto_rawDesc = "" +
 	"end_offset\x18\x03 \x01(\x03H\x01R\tendOffset\x88\x01\x01\x12\"\n" +
 	"\rsize_in_bytes\x18\x04 \x01(\x03R\vsizeInBytes\x12#\n" +
 	"\rsegment_count\x18\x05 \x01(\x03R\fsegmentCount\x12v\n" +
-	"\x17highest_offset_by_epoch\x18\x06 \x03(\v2?.tiercel.v1.DescribePartitionResponse.HighestOffsetByEpochEntryR\x14highestOffsetByEpoch\x1aG\n" +
+	"\x17highest_offset_by_epoch\x18\x06 \x03(\v2?.tiercel.v1.DescribePartitionResponse.HighestOffsetByEpochEntryR\x14highestOffsetByEpoch\x12%\n" +
+	"\x0etopic_identity\x18\a \x01(\tR\rtopicIdentity\x12)\n" +
+	"\x10topic_partitions\x18\b \x01(\x03R\x0ftopicPartitions\x1aG\n" +
 	"\x19HighestOffsetByEpochEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x05R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01B\x0f\n" +

@@ -1,0 +1,116 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strconv"
+
+	"github.com/tiercel/tiercel/internal/envelope"
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/hosted/logstate"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/store"
+)
+
+// TopicFormat is that of a hosted topic's record.
+var TopicFormat = envelope.Format{Name: "hosted topic", Version: 1, MaxBytes: 1 << 20}
+
+// recordsOf is beside the partitions' states, under a name that earlier releases pass over.
+func recordsOf(topic string) series { return series(topic + "/" + hostedDir + "/topic/") }
+
+// GetTopic reads and checks the record at one key of a topic.
+func GetTopic(ctx context.Context, bucket store.Bucket, topic, key string) (logstate.Topic, error) {
+	record := logstate.Topic{Stored: true}
+	err := TopicFormat.Get(ctx, bucket, key, &record)
+	if err == nil && (key != recordsOf(topic).key(record.Number) || record.ID.IsZero() || record.Partitions < 1) {
+		err = errkind.DataLoss.Errorf("%s is damaged: its number, id or partition count are impossible", key)
+	}
+	return record, err
+}
+
+// ReadTopic returns a topic's newest record, or the zero value.
+func (c *Catalog) ReadTopic(ctx context.Context, topic string) (record logstate.Topic, err error) {
+	err = c.readNewest(ctx, recordsOf(topic), func(key string) (err error) {
+		record, err = GetTopic(ctx, c.bucket, topic, key)
+		return err
+	})
+	return record, err
+}
+
+// WriteTopic adds a record to a topic's series, or fails with ErrConflict.
+func (c *Catalog) WriteTopic(ctx context.Context, topic string, record logstate.Topic) error {
+	return c.add(ctx, recordsOf(topic), record.Number, TopicFormat, record)
+}
+
+// Topic returns the hosted topic of that name, which may not exist. Earlier
+// releases write no record, so a topic without one is worked out from its logs:
+// it has the id of the lowest, and partitions up to the highest.
+func (c *Catalog) Topic(ctx context.Context, topic string) (logstate.Topic, error) {
+	record, err := c.ReadTopic(ctx, topic)
+	if err != nil || record.Exists() {
+		return record, err
+	}
+	derived := logstate.Topic{Number: record.Number}
+	names, err := c.hostedNames(ctx, topic)
+	if err != nil {
+		return derived, err
+	}
+	low, state, err := c.firstLive(ctx, names)
+	if state == nil {
+		return derived, err
+	}
+	names = names[low:]
+	slices.Reverse(names)
+	high, _, err := c.firstLive(ctx, names[:len(names)-1])
+	derived.ID, derived.Partitions = cmp.Or(state.Identity, state.TopicID), int64(names[high].Number)+1
+	return derived, err
+}
+
+// SiblingState returns the state of a topic's lowest live log, or nil.
+func (c *Catalog) SiblingState(ctx context.Context, topic string) (*LogState, error) {
+	names, err := c.hostedNames(ctx, topic)
+	if err != nil {
+		return nil, err
+	}
+	_, state, err := c.firstLive(ctx, names)
+	return state, err
+}
+
+// HasLogs reports whether any sidecar hosts a log of the topic.
+func (c *Catalog) HasLogs(ctx context.Context, topic string) (bool, error) {
+	names, err := c.hostedNames(ctx, topic)
+	for i := 0; err == nil && i < len(names); i++ {
+		var state *LogState
+		if state, err = c.ReadState(ctx, names[i]); state.Live() || Unusable(err) {
+			return true, nil
+		}
+	}
+	return false, err
+}
+
+// Unusable reports whether an error comes from an object that is damaged or of a
+// newer version, and not from a store that fails.
+func Unusable(err error) bool { return errkind.DataLoss.Has(err) || errkind.Precondition.Has(err) }
+
+// hostedNames returns the partitions of a topic that have states, in ascending order.
+func (c *Catalog) hostedNames(ctx context.Context, topic string) (names []ids.Partition, err error) {
+	dirs, err := c.listDirs(ctx, topic+"/"+hostedDir+"/")
+	for _, dir := range dirs {
+		if number, err := strconv.ParseInt(dir, 10, 32); err == nil {
+			names = append(names, ids.Partition{Topic: topic, Number: int32(number)})
+		}
+	}
+	slices.SortFunc(names, func(a, b ids.Partition) int { return cmp.Compare(a.Number, b.Number) })
+	return names, err
+}
+
+// firstLive returns the index and state of the first live log, or len(names) and nil.
+func (c *Catalog) firstLive(ctx context.Context, names []ids.Partition) (int, *LogState, error) {
+	for i, name := range names {
+		if state, err := c.ReadState(ctx, name); state.Live() || err != nil && !Unusable(err) {
+			return i, state, err
+		}
+	}
+	return len(names), nil, nil
+}
