@@ -142,6 +142,8 @@ type Query struct {
 	TopicID     string
 	Partition   *int32
 	LeaderEpoch *int32
+	// TopicFilter, if set, selects the topics for which it returns true.
+	TopicFilter func(topic string) bool
 	// After is the Next of the page before.
 	After []byte
 	// Limit is the most segments in a page; 0 means 1,000.
@@ -178,7 +180,12 @@ func (s *Store) List(q Query) (page Page, err error) {
 	err = s.view(func(tx *bolt.Tx) error {
 		cursor, size, scanned := newCursor(tx, segmentsBucket), 0, 0
 		for key, value := cursor.seek(from); key != nil && bytes.HasPrefix(key, prefix); {
-			if p := parsePartitionKey(key); q.Partition != nil && p.Number != *q.Partition {
+			p := parsePartitionKey(key)
+			if q.TopicFilter != nil && !q.TopicFilter(p.Topic) {
+				key, value = cursor.seek(past(topicKey(p.Topic)))
+				continue
+			}
+			if q.Partition != nil && p.Number != *q.Partition {
 				next := Partition{Topic: p.Topic, TopicID: p.TopicID, Number: *q.Partition}.listKey()
 				if p.Number > *q.Partition {
 					next = past(append(topicKey(p.Topic), p.TopicID...))

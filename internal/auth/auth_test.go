@@ -180,11 +180,15 @@ func TestACertificateThatExpiresOnAnOpenConnection(t *testing.T) {
 	var info credentials.TLSInfo
 	info.State.VerifiedChains = [][]*x509.Certificate{{&certificate}}
 	ctx := peer.NewContext(t.Context(), &peer.Peer{Addr: &net.TCPAddr{}, AuthInfo: info})
-	p := newPolicy(config.Auth{Admin: []string{"root"}}, quiet)
+	p, err := newPolicy(config.Auth{Admin: []string{"root"}})
+	require.NoError(t, err)
+	guard := &Guard{policy: p, log: quiet}
 	certificate.NotAfter = time.Now().Add(time.Hour)
-	assert.NoError(t, p.authorize(ctx, getStatus))
+	_, err = guard.authorize(ctx, getStatus)
+	assert.NoError(t, err)
 	certificate.NotAfter = time.Now().Add(-time.Second)
-	assert.Equal(t, codes.Unauthenticated, status.Code(p.authorize(ctx, getStatus)))
+	_, err = guard.authorize(ctx, getStatus)
+	assert.Equal(t, codes.Unauthenticated, status.Code(err))
 }
 
 func TestTLSAloneAdmitsEveryone(t *testing.T) {

@@ -1,19 +1,19 @@
-// Package auth secures the gRPC listener: TLS, client certificates, and the
-// right that each method needs.
+// Package auth secures the listeners: TLS, client certificates, and each client's
+// rights by operation, topic and group.
 //
 // It keeps nothing on disk, and everything in it may run concurrently.
 package auth
 
 import (
-	"context"
+	"crypto/tls"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
 	"strings"
+	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
+	"golang.org/x/time/rate"
 
 	"github.com/tiercel/tiercel/internal/config"
 )
@@ -22,29 +22,39 @@ import (
 type Guard struct {
 	certificates *certificates // nil without TLS
 	policy       *policy       // nil without client authentication
+	log          *slog.Logger
+	denials      rate.Sometimes
 }
 
-// New checks that the listen address is safe, and loads the certificates.
+// New checks that the listen addresses are safe, and loads the certificates.
 func New(c config.Config, log *slog.Logger) (*Guard, error) {
 	authenticated := c.TLS.ClientCAFile != ""
-	if !authenticated && !isLocal(c.Listen) {
-		if !c.ListenInsecure {
-			return nil, fmt.Errorf("listen=%s is not a loopback address, and clients are not authenticated: "+
-				"set tls.cert.file, tls.key.file and tls.client.ca.file, or accept the risk with listen.insecure=true", c.Listen)
+	for _, l := range []struct{ key, address string }{{"listen", c.Listen}, {"kafka.listen", c.Kafka.Listen}} {
+		if authenticated || l.address == "" || isLocal(l.address) {
+			continue
 		}
-		log.Warn("listen.insecure is on: whoever can reach the address can read and delete every record", "listen", c.Listen)
+		if !c.ListenInsecure {
+			return nil, fmt.Errorf("%s=%s is not a loopback address, and clients are not authenticated: "+
+				"set tls.cert.file, tls.key.file and tls.client.ca.file, or accept the risk with listen.insecure=true", l.key, l.address)
+		}
+		log.Warn("listen.insecure is on: whoever can reach the address can read and delete every record", l.key, l.address)
 	}
-	g := &Guard{}
+	g := &Guard{log: log, denials: rate.Sometimes{First: 10, Interval: time.Second}}
 	if c.TLS.CertFile != "" {
 		var err error
 		if g.certificates, err = loadCertificates(c.TLS, log); err != nil {
 			return nil, err
 		}
 	}
-	if authenticated {
-		g.policy = newPolicy(c.Auth, log)
+	if !authenticated {
+		return g, nil
 	}
-	return g, nil
+	if len(c.Auth.Read)+len(c.Auth.Write)+len(c.Auth.Admin) == 0 {
+		log.Warn("every client is denied: list identities in auth.read.identities, auth.write.identities or auth.admin.identities")
+	}
+	var err error
+	g.policy, err = newPolicy(c.Auth)
+	return g, err
 }
 
 // isLocal trusts no name but localhost, since others may resolve anywhere.
@@ -57,29 +67,15 @@ func isLocal(listen string) bool {
 	return strings.EqualFold(host, "localhost") || err == nil && address.IsLoopback()
 }
 
-// ServerOptions returns the credentials and the interceptors. Interceptors that
-// later options chain see only the calls that were allowed.
-func (g *Guard) ServerOptions() []grpc.ServerOption {
-	var options []grpc.ServerOption
-	if g.certificates != nil {
-		options = append(options, grpc.Creds(credentials.NewTLS(g.certificates.serverConfig())))
+// TLSConfig returns a listener's TLS settings, or nil without TLS.
+func (g *Guard) TLSConfig() *tls.Config {
+	if g.certificates == nil {
+		return nil
 	}
-	if g.policy != nil {
-		options = append(options, grpc.ChainUnaryInterceptor(g.unary), grpc.ChainStreamInterceptor(g.stream))
-	}
-	return options
+	return g.certificates.serverConfig()
 }
 
-func (g *Guard) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if err := g.policy.authorize(ctx, info.FullMethod); err != nil {
-		return nil, err
-	}
-	return handler(ctx, request)
-}
-
-func (g *Guard) stream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	if err := g.policy.authorize(stream.Context(), info.FullMethod); err != nil {
-		return err
-	}
-	return handler(server, stream)
+// LogDenial logs that a client was refused, unless many have just been.
+func (g *Guard) LogDenial(client net.Addr, reason string) {
+	g.denials.Do(func() { g.log.Warn("denied a call", "client", client.String(), "reason", reason) })
 }

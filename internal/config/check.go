@@ -1,8 +1,10 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"net"
 	"path/filepath"
 	"strings"
 )
@@ -19,6 +21,16 @@ func checkTogether(c Config) error {
 	}
 	if c.TLS.ClientCAFile == "" && len(c.Auth.Read)+len(c.Auth.Write)+len(c.Auth.Admin) > 0 {
 		refuse("auth.*.identities need tls.client.ca.file: without it no client has an identity, and every client may do everything")
+	}
+	if c.TLS.ClientCAFile == "" && len(c.Auth.TopicPrefixes)+len(c.Auth.GroupPrefixes) > 0 {
+		refuse("auth.*.prefixes need tls.client.ca.file: without it no client has an identity, and none is limited")
+	}
+	if host, _, _ := net.SplitHostPort(cmp.Or(c.Kafka.AdvertisedAddress, c.Kafka.Listen)); c.Kafka.Listen != "" &&
+		(host == "" || net.ParseIP(host).IsUnspecified()) {
+		refuse("Kafka clients cannot connect to all interfaces: set kafka.advertised.address to a host and port that they reach")
+	}
+	if _, port, _ := net.SplitHostPort(c.Kafka.AdvertisedAddress); port != "" && strings.Trim(port, "0") == "" {
+		refuse("kafka.advertised.address needs a port other than 0")
 	}
 	if c.Store.KMSKeyID != "" && c.Store.SSE != "sse-kms" {
 		refuse("store.sse.kms.key.id needs store.sse=sse-kms")

@@ -37,6 +37,7 @@ type Config struct {
 	Store Store
 	TLS   TLS
 	Auth  Auth
+	Kafka Kafka
 
 	FetchMaxBytes       int64
 	TaskInterval        time.Duration
@@ -85,6 +86,16 @@ type TLS struct {
 // Auth lists the client identities that hold each right.
 type Auth struct {
 	Read, Write, Admin []string
+	// Each entry of these is identity=prefix.
+	TopicPrefixes, GroupPrefixes []string
+}
+
+// Kafka is the settings of the Kafka listener.
+type Kafka struct {
+	Listen string
+	// AdvertisedAddress is "" if clients are told the address that is listened on.
+	AdvertisedAddress string
+	OffsetsRetention  time.Duration
 }
 
 // Topic is the settings of one topic's hosted logs. A retention of -1 is

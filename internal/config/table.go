@@ -173,6 +173,18 @@ var table = []section{
 		{key: "remote.storage.enable", topicKey: "remote.storage.enable", def: "true", field: boolean(func(c *Config) *bool { return &c.TopicDefaults.RemoteStorageEnable }),
 			doc: "Whether rolled segments are copied to the store."},
 	}},
+	{"Kafka listener", []*setting{
+		{key: "kafka.listen", field: optional(hostPortSyntax, func(c *Config) *string { return &c.Kafka.Listen }),
+			doc: "The address on which the sidecar serves Kafka clients. It shares the security settings of `listen`."},
+		{key: "kafka.advertised.address", field: optional(hostPortSyntax, func(c *Config) *string { return &c.Kafka.AdvertisedAddress }),
+			doc: "The address that Kafka clients are told to connect to, if it is not `kafka.listen`. It is needed when " +
+				"listening on all interfaces."},
+		{key: "offsets.retention.minutes", def: "10080",
+			field: number("a whole number", 1, math.MaxInt32, parseInteger, func(c *Config, minutes int64) {
+				c.Kafka.OffsetsRetention = time.Duration(min(minutes, int64(math.MaxInt64/time.Minute))) * time.Minute
+			}),
+			doc: "How long a consumer group's offsets are kept once it has no members."},
+	}},
 	{"Security", []*setting{
 		{key: "tls.cert.file", field: optional(pathSyntax, func(c *Config) *string { return &c.TLS.CertFile }),
 			doc: "The sidecar's certificate chain, in PEM. Setting it turns TLS on."},
@@ -186,9 +198,14 @@ var table = []section{
 			doc: "The clients that may also append, and copy and delete segments. A broker needs this right."},
 		{key: "auth.admin.identities", field: list(identitySyntax, 0, func(c *Config) *[]string { return &c.Auth.Admin }),
 			doc: "The clients that may do everything."},
+		{key: "auth.topic.prefixes", field: list(prefixSyntax, 0, func(c *Config) *[]string { return &c.Auth.TopicPrefixes }),
+			doc: "Limits clients to the topics whose names start with a prefix. An identity may have several entries. " +
+				"One with none has those of `*`, or else no limit."},
+		{key: "auth.group.prefixes", field: list(prefixSyntax, 0, func(c *Config) *[]string { return &c.Auth.GroupPrefixes }),
+			doc: "The same for consumer groups."},
 		{key: "listen.insecure", def: "false", field: boolean(func(c *Config) *bool { return &c.ListenInsecure }),
-			doc: "With `true`, `listen` may be an address beyond loopback without client authentication. Whoever " +
-				"can reach it can then delete every record."},
+			doc: "With `true`, `listen` and `kafka.listen` may be addresses beyond loopback without client authentication. Whoever " +
+				"can reach them can then delete every record."},
 	}},
 	{"Metrics and logging", []*setting{
 		{key: "metrics.listen", field: optional(hostPortSyntax, func(c *Config) *string { return &c.MetricsListen }),

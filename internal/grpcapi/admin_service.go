@@ -92,7 +92,7 @@ func (s adminService) hostsTopic(topic string) bool {
 // maxListedSegments ends a page of logs before it outgrows a gRPC message.
 const maxListedSegments = 50_000
 
-func (s adminService) DescribeLogDirs(_ context.Context, request *pb.DescribeLogDirsRequest) (*pb.DescribeLogDirsResponse, error) {
+func (s adminService) DescribeLogDirs(ctx context.Context, request *pb.DescribeLogDirsRequest) (*pb.DescribeLogDirsResponse, error) {
 	wanted := map[string]bool{}
 	for _, topic := range request.Topics {
 		if err := ids.CheckTopic(topic); err != nil {
@@ -105,12 +105,13 @@ func (s adminService) DescribeLogDirs(_ context.Context, request *pb.DescribeLog
 		dir *pb.LogDir
 	}
 	var logs []located
+	visible := readable(ctx)
 	reply := &pb.DescribeLogDirsResponse{BrokerId: s.Settings.Config().BrokerID}
 	for _, info := range s.Logs.Dirs() {
 		dir := &pb.LogDir{Path: info.Path, Error: errorText(info.Err), TotalBytes: info.TotalBytes, UsableBytes: info.FreeBytes}
 		reply.LogDirs = append(reply.LogDirs, dir)
 		for _, log := range info.Logs {
-			if len(wanted) == 0 || wanted[log.Partition.Topic] {
+			if (len(wanted) == 0 || wanted[log.Partition.Topic]) && visible(log.Partition.Topic) {
 				logs = append(logs, located{log, dir})
 			}
 		}

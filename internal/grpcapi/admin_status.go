@@ -23,7 +23,7 @@ type knownPartition struct {
 	offline error
 }
 
-func (s adminService) GetStatus(_ context.Context, request *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
+func (s adminService) GetStatus(ctx context.Context, request *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
 	if err := checkOptionalTopic(request.Topic); err != nil {
 		return nil, err
 	}
@@ -36,9 +36,19 @@ func (s adminService) GetStatus(_ context.Context, request *pb.GetStatusRequest)
 	if !tier.ViewTime.IsZero() {
 		reply.Store.ViewAgeMs = new(time.Since(tier.ViewTime).Milliseconds())
 	}
-	reply.UnattributedError = errorText(s.Tier.Failure(ids.Partition{}))
+	visible := readable(ctx)
+	// These errors can name any topic.
+	if visible("") {
+		reply.UnattributedError = errorText(s.Tier.Failure(ids.Partition{}))
+	} else {
+		for _, text := range []*string{&reply.Store.Error, &reply.Store.RefreshError} {
+			if *text != "" {
+				*text = "the cause is shown to clients that may read every topic"
+			}
+		}
+	}
 	for _, c := range s.Tier.Copies() {
-		if request.Topic == "" || c.ID.Topic == request.Topic {
+		if (request.Topic == "" || c.ID.Topic == request.Topic) && visible(c.ID.Topic) {
 			reply.Copies = append(reply.Copies, &pb.CopyStatus{
 				SegmentId: c.ID.Proto(), BytesDone: min(c.Done.Load(), c.Size), BytesTotal: c.Size, StartedTimestampMs: c.Started.UnixMilli(),
 			})
@@ -48,6 +58,7 @@ func (s adminService) GetStatus(_ context.Context, request *pb.GetStatusRequest)
 	if err != nil {
 		return nil, err
 	}
+	known = slices.DeleteFunc(known, func(p knownPartition) bool { return !visible(p.Topic) })
 	known, reply.NextPageToken, err = pageOf(statusToken, request, known, func(p knownPartition) string {
 		return partitionKey(p.Topic, p.Number) + string(p.TopicID[:])
 	})

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tiercel/tiercel/internal/auth"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -19,6 +20,9 @@ const progressInterval = time.Second
 func (s segmentService) CopySegment(request *pb.CopySegmentRequest, stream pb.SegmentService_CopySegmentServer) error {
 	ctx, cancel := s.untilShutdown(stream.Context())
 	defer cancel()
+	if err := checkPathTopics(ctx, request); err != nil {
+		return err
+	}
 	call := segmentCallOf(ctx)
 	call.id.Partition = partitiondir.PartitionOf(request.LogPath)
 	call.name(request.Metadata.GetRemoteLogSegmentId())
@@ -58,6 +62,17 @@ func (s segmentService) CopySegment(request *pb.CopySegmentRequest, stream pb.Se
 			}
 		}
 	}
+}
+
+// checkPathTopics keeps a client from copying another topic's files into one that it may read.
+func checkPathTopics(ctx context.Context, request *pb.CopySegmentRequest) error {
+	err := auth.CheckTopic(ctx, partitiondir.PartitionOf(request.LogPath).Topic)
+	for _, index := range request.Indexes {
+		if path := index.GetPath(); err == nil && path != "" {
+			err = auth.CheckTopic(ctx, partitiondir.PartitionOf(path).Topic)
+		}
+	}
+	return err
 }
 
 func (s segmentService) UploadSegment(stream pb.SegmentService_UploadSegmentServer) error {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/tiercel/tiercel/internal/auth"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/storeclient"
@@ -34,6 +35,12 @@ func parseSegmentID(id *pb.RemoteLogSegmentId) (ids.SegmentID, error) {
 	return parsed, nil
 }
 
+// readable tells which topics a listing may show to a call's client.
+func readable(ctx context.Context) func(topic string) bool {
+	rights := auth.FromContext(ctx)
+	return func(topic string) bool { return rights.Topic(auth.Read, topic) }
+}
+
 func (s segmentService) GetSegment(ctx context.Context, request *pb.GetSegmentRequest) (*pb.GetSegmentResponse, error) {
 	id, err := parseSegmentID(request.SegmentId)
 	if err != nil {
@@ -57,6 +64,7 @@ func (s segmentService) DeleteSegment(ctx context.Context, request *pb.DeleteSeg
 
 func (s segmentService) ListSegments(ctx context.Context, request *pb.ListSegmentsRequest) (*pb.ListSegmentsResponse, error) {
 	query := metadata.Query{Topic: request.Topic, Partition: request.Partition, LeaderEpoch: request.LeaderEpoch}
+	query.TopicFilter = readable(ctx)
 	var err error
 	if query.Limit, query.After, err = parsePage(segmentsToken, request); err != nil {
 		return nil, err
