@@ -63,6 +63,9 @@ func Run(ctx context.Context, options Options) (err error) {
 		return fmt.Errorf("listen=%s: %w", settings.Listen, err)
 	}
 	defer listener.Close()
+	if err := s.serveKafka(guard); err != nil {
+		return err
+	}
 
 	api, err := grpcapi.New(grpcapi.Options{
 		Settings: s.settings, Logs: s.logs, Tier: s.tier, Reader: s.reader, Budget: s.budget, Guard: guard,

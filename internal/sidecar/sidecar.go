@@ -19,6 +19,7 @@ import (
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkaapi"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/metrics"
@@ -52,6 +53,8 @@ type sidecar struct {
 	tier     *remote.Tier
 	logs     *hosted.Logs
 	reader   *fetch.Reader
+	// kafka is nil unless kafka.listen is set.
+	kafka *kafkaapi.Server
 
 	// stopping ends when shutdown begins.
 	stopping context.Context

@@ -1,0 +1,133 @@
+package kafkaapi
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+)
+
+// idleTimeout is Kafka's default for connections.max.idle.ms. Clients close a little sooner.
+const idleTimeout = 10 * time.Minute
+
+// reason says why the listener closed a connection. It is a label of a metric.
+type reason string
+
+const (
+	badRequest         reason = "bad_request"
+	unauthenticated    reason = "unauthenticated"
+	stalled            reason = "stalled"
+	tooManyConnections reason = "too_many_connections"
+	noMemory           reason = "no_memory"
+	internalError      reason = "internal_error"
+)
+
+// fault is an error that closes a connection, and that an operator should hear of.
+type fault struct {
+	error
+	reason reason
+}
+
+func faultf(r reason, format string, args ...any) error {
+	return &fault{fmt.Errorf(format, args...), r}
+}
+
+// dropped reports why a connection is being closed, unless the client simply left.
+func (s *Server) dropped(socket net.Conn, err error) {
+	if errkind.Internal.Has(err) {
+		err = &fault{err, internalError}
+	}
+	if f, ok := errors.AsType[*fault](err); ok {
+		s.Metrics.Dropped(string(f.reason))
+		s.warnings.Do(func() {
+			s.Log.Warn("closing a Kafka connection", "client", socket.RemoteAddr().String(), "error", f.error)
+		})
+	}
+}
+
+// connection is one client's socket.
+type connection struct {
+	*Server
+	// socket is the TCP connection, and stream is what requests arrive on: the same, or TLS over it.
+	socket, stream net.Conn
+	input          *bufio.Reader
+	// tls is nil without TLS.
+	tls  *tls.ConnectionState
+	host string
+	// open ends when the client has gone.
+	open context.Context
+	gone context.CancelFunc
+}
+
+func (s *Server) serve(socket net.Conn) {
+	c := &connection{Server: s, socket: socket, stream: socket}
+	c.host, _, _ = net.SplitHostPort(socket.RemoteAddr().String())
+	c.open, c.gone = context.WithCancel(s.running)
+	defer c.gone()
+	defer socket.Close()
+	defer context.AfterFunc(s.running, func() { _ = socket.Close() })()
+	s.dropped(socket, errkind.Catch(c.run))
+}
+
+func (c *connection) run() error {
+	if err := c.handshake(); err != nil {
+		return err
+	}
+	c.input = bufio.NewReader(c.stream)
+	for next := c.watch(); c.await(next); {
+		request, err := c.readRequest()
+		if err != nil {
+			return err
+		}
+		next = c.watch()
+		if err := c.answer(request); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *connection) handshake() error {
+	settings := c.Guard.TLSConfig()
+	if settings == nil {
+		return nil
+	}
+	secured := tls.Server(c.socket, settings)
+	ctx, cancel := context.WithTimeout(c.stopping, c.Settings.Config().ClientStallTimeout)
+	defer cancel()
+	if err := secured.HandshakeContext(ctx); err != nil {
+		return unlessLeft(err, faultf(unauthenticated, "the TLS handshake failed: %w", err))
+	}
+	c.stream, c.tls = secured, new(secured.ConnectionState())
+	return nil
+}
+
+// watch waits in the background for the first byte of the next request. That is how a
+// request that is waiting learns that its client has gone.
+func (c *connection) watch() <-chan error {
+	arrived := make(chan error, 1)
+	c.workers.Go(func() {
+		_, err := c.input.Peek(1)
+		if err != nil {
+			c.gone()
+		}
+		arrived <- err
+	})
+	return arrived
+}
+
+// await reports whether another request has begun to arrive, and should be served.
+func (c *connection) await(arrived <-chan error) bool {
+	select {
+	case err := <-arrived:
+		return err == nil && c.stopping.Err() == nil
+	case <-time.After(idleTimeout):
+	case <-c.stopping.Done():
+	}
+	return false
+}

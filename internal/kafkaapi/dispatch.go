@@ -1,0 +1,66 @@
+package kafkaapi
+
+import (
+	"context"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/tiercel/tiercel/internal/auth"
+)
+
+// api is one row of the table of requests.
+type api struct {
+	key            kmsg.Key
+	oldest, newest int16
+	// parks is true if the handler may wait long for other clients, as JoinGroup does. Such a
+	// request is not charged to the memory budget once it is decoded, so the handler must bound
+	// what it keeps. Its context also ends when shutdown begins.
+	parks  bool
+	handle func(*Server, *call, kmsg.Request) (kmsg.Response, error)
+}
+
+// apis is what the listener offers. Each family of requests adds its rows in an init function.
+var apis = map[kmsg.Key]api{}
+
+// offer adds a row. The handler's reply gets the request's version. A nil reply sends nothing,
+// and an error closes the connection: a failure that the client can act on belongs in the reply.
+func offer[R kmsg.Request](row api, handle func(*Server, *call, R) (kmsg.Response, error)) {
+	row.handle = func(s *Server, c *call, request kmsg.Request) (kmsg.Response, error) {
+		return handle(s, c, request.(R))
+	}
+	apis[row.key] = row
+}
+
+// call is what a handler knows of its caller.
+type call struct {
+	// ctx ends when the connection does.
+	ctx      context.Context
+	clientID string
+	// clientHost is an IP address.
+	clientHost string
+	rights     auth.Rights
+}
+
+func (c *connection) answer(r *request) error {
+	defer r.release()
+	rights, err := c.Guard.RightsOf(c.tls)
+	if err != nil {
+		return &fault{err, unauthenticated}
+	}
+	c.Metrics.Requested(r.api.key.Name())
+	if r.body == nil {
+		return c.send(r.correlationID, unsupportedAPIVersions())
+	}
+	ctx, cancel := context.WithCancel(c.open)
+	defer cancel()
+	if r.api.parks {
+		defer context.AfterFunc(c.stopping, cancel)()
+	}
+	reply, err := r.api.handle(c.Server, &call{ctx, r.clientID, c.host, rights}, r.body)
+	if err != nil || reply == nil {
+		return err
+	}
+	r.release()
+	reply.SetVersion(r.body.GetVersion())
+	return c.send(r.correlationID, reply)
+}

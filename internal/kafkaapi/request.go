@@ -1,0 +1,182 @@
+package kafkaapi
+
+import (
+	"encoding/binary"
+	"errors"
+	"io"
+	"os"
+	"reflect"
+	"syscall"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kbin"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/limit"
+)
+
+const (
+	// prefixBytes covers a frame's size, and the request's key, version and correlation id.
+	prefixBytes = 12
+	// maxRequestBytes has room for a fetch of the most partitions.
+	maxRequestBytes = 1 << 20
+	// maxEntries bounds the topics, partitions and other list entries of one request, all together.
+	maxEntries = 20_000
+	// decodeFactor bounds the memory that one byte of a request decodes to. kmsg checks
+	// each count against the bytes that are left, and the worst case is a map for one tag.
+	decodeFactor = 128
+	// entryBytes is what an entry is charged while its request is being answered.
+	entryBytes = 256
+)
+
+// request is a decoded frame.
+type request struct {
+	api           api
+	correlationID int32
+	clientID      string
+	// body is nil for an ApiVersions request that is too new to decode.
+	body kmsg.Request
+	// release gives back the request's memory. Calling it again does no harm.
+	release func()
+}
+
+// readRequest judges a frame by its first bytes, and only then takes memory for it.
+func (c *connection) readRequest() (*request, error) {
+	var prefix [prefixBytes]byte
+	if err := c.readFull(prefix[:4]); err != nil {
+		return nil, err
+	}
+	size := int64(binary.BigEndian.Uint32(prefix[:])) - (prefixBytes - 4)
+	if size < 2 || size > maxRequestBytes {
+		return nil, badSize(prefix[:4])
+	}
+	if err := c.readFull(prefix[4:]); err != nil {
+		return nil, err
+	}
+	fields := kbin.Reader{Src: prefix[4:]}
+	key, version := kmsg.Key(fields.Int16()), fields.Int16()
+	r := &request{api: apis[key], correlationID: fields.Int32(), release: func() {}}
+	if key == kmsg.ApiVersions && version > r.api.newest {
+		return r, c.read(func() error { _, err := c.input.Discard(int(size)); return err })
+	}
+	if r.api.handle == nil || version < r.api.oldest || version > r.api.newest {
+		return nil, faultf(badRequest, "request %d (%s) of version %d is not supported", key, key.Name(), version)
+	}
+	r.body = key.Request()
+	r.body.SetVersion(version)
+	return r, c.readBody(r, size)
+}
+
+func badSize(start []byte) error {
+	if start[0] == 0x16 && start[1] == 3 {
+		return faultf(badRequest, "the client uses TLS, and the listener does not: see tls.cert.file")
+	}
+	return faultf(badRequest, "a frame starts with %q, which is not the size of a Kafka request of at most %d bytes",
+		start, maxRequestBytes)
+}
+
+// readBody reads and decodes in the lane for prompt requests. It then moves the request to the
+// lane for reads, where a wait for data or for the store holds up no append.
+func (c *connection) readBody(r *request, size int64) error {
+	lane := c.Budget.Requests(size)
+	if size > limit.SmallRequestBytes {
+		release, err := c.reserve(lane.Received, size)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
+	frame := make([]byte, size)
+	if err := c.readFull(frame); err != nil {
+		return err
+	}
+	release, err := c.reserve(lane.Decoded, size*decodeFactor)
+	if err != nil {
+		return err
+	}
+	defer release()
+	entries, err := r.decode(frame)
+	if err == nil && !r.api.parks {
+		r.release, err = c.reserve(c.Budget.Reads.Decoded, size+entries*entryBytes)
+	}
+	return err
+}
+
+func (c *connection) reserve(pool *limit.Pool, bytes int64) (release func(), err error) {
+	if bytes <= limit.FreeRequestBytes {
+		return func() {}, nil
+	}
+	release, err = pool.Reserve(c.stopping, bytes)
+	if errkind.Exhausted.Has(err) {
+		return nil, &fault{err, noMemory}
+	}
+	return release, err
+}
+
+// decode takes the frame from the client id on.
+func (r *request) decode(frame []byte) (entries int64, _ error) {
+	fields := kbin.Reader{Src: frame}
+	if id := fields.NullableString(); id != nil {
+		r.clientID = *id
+	}
+	if r.body.IsFlexible() {
+		kmsg.SkipTags(&fields)
+	}
+	name := r.api.key.Name()
+	if !fields.Ok() || r.body.ReadFrom(fields.Src) != nil {
+		return 0, faultf(badRequest, "a %s request of version %d cannot be decoded", name, r.body.GetVersion())
+	}
+	if entries = countEntries(reflect.ValueOf(r.body).Elem()); entries > maxEntries {
+		return 0, faultf(badRequest, "a %s request has %d topics, partitions or other entries, and the limit is %d",
+			name, entries, maxEntries)
+	}
+	return entries, nil
+}
+
+// countEntries returns the number of list elements and unknown tags in a decoded value.
+func countEntries(v reflect.Value) (n int64) {
+	switch v.Kind() {
+	case reflect.Map:
+		return int64(v.Len())
+	case reflect.Struct:
+		for i := range v.NumField() {
+			n += countEntries(v.Field(i))
+		}
+	case reflect.Slice:
+		if v.Type().Elem().Kind() == reflect.Uint8 {
+			return 0
+		}
+		for i := range v.Len() {
+			n += 1 + countEntries(v.Index(i))
+		}
+	}
+	return n
+}
+
+func (c *connection) readFull(p []byte) error {
+	return c.read(func() error { _, err := io.ReadFull(c.input, p); return err })
+}
+
+// read gives the client the stall timeout to send more of a request that it has begun.
+func (c *connection) read(step func() error) error {
+	timeout := c.Settings.Config().ClientStallTimeout
+	_ = c.stream.SetReadDeadline(time.Now().Add(timeout))
+	err := step()
+	_ = c.stream.SetReadDeadline(time.Time{})
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return faultf(stalled, "the rest of a request did not come within %v", timeout)
+	case err != nil && c.stopping.Err() == nil:
+		return faultf(badRequest, "a request was cut short: %w", err)
+	}
+	return err
+}
+
+// unlessLeft returns the fault, unless its cause is only that the client closed, as a port check does.
+func unlessLeft(cause, fault error) error {
+	if errors.Is(cause, io.EOF) || errors.Is(cause, syscall.ECONNRESET) {
+		return cause
+	}
+	return fault
+}
