@@ -31,8 +31,10 @@ type Segment struct {
 	// ExactRange is true if the log's next segment is known to begin just after it.
 	ExactRange bool
 	// EndsEarly is true if no batch covers the last offsets of its range.
-	EndsEarly     bool
-	MaxBatchBytes int64
+	EndsEarly bool
+	// NoTransactions is true if it is known to hold no batch of a transaction.
+	NoTransactions bool
+	MaxBatchBytes  int64
 	// EpochBefore gave way to the segment's first epoch at EpochBeforeEnd. Both
 	// are 0 if that is unknown.
 	EpochBefore    int32
@@ -42,10 +44,6 @@ type Segment struct {
 const (
 	idLength = 22
 
-	flagHosted     = 1
-	flagCompacted  = 2
-	flagExactRange = 4
-	flagEndsEarly  = 8
 	// recordHeaderBytes are the flags, MaxBatchBytes, EpochBefore and its end.
 	recordHeaderBytes = 1 + 8 + 4 + 8
 )
@@ -68,19 +66,17 @@ func unseal(key, sealed []byte) ([]byte, error) {
 	return sealed[:end], nil
 }
 
+// flags has the fields that are stored in a record's first byte, from its lowest bit on.
+func (s *Segment) flags() [5]*bool {
+	return [...]*bool{&s.Hosted, &s.Compacted, &s.ExactRange, &s.EndsEarly, &s.NoTransactions}
+}
+
 func encodeSegment(key []byte, s Segment) ([]byte, error) {
 	value := make([]byte, 1, 256)
-	if s.Hosted {
-		value[0] |= flagHosted
-	}
-	if s.Compacted {
-		value[0] |= flagCompacted
-	}
-	if s.ExactRange {
-		value[0] |= flagExactRange
-	}
-	if s.EndsEarly {
-		value[0] |= flagEndsEarly
+	for bit, flag := range s.flags() {
+		if *flag {
+			value[0] |= 1 << bit
+		}
 	}
 	value = be.AppendUint64(value, uint64(s.MaxBatchBytes))
 	value = be.AppendUint32(value, uint32(s.EpochBefore))
@@ -98,8 +94,9 @@ func decodeSegment(key, sealed []byte) (Segment, error) {
 	if len(value) < recordHeaderBytes || proto.Unmarshal(value[recordHeaderBytes:], s.Metadata) != nil {
 		return Segment{}, fmt.Errorf("%w: the record %.300q does not decode", ErrDamaged, key)
 	}
-	s.Hosted, s.Compacted = value[0]&flagHosted != 0, value[0]&flagCompacted != 0
-	s.ExactRange, s.EndsEarly = value[0]&flagExactRange != 0, value[0]&flagEndsEarly != 0
+	for bit, flag := range s.flags() {
+		*flag = value[0]&(1<<bit) != 0
+	}
 	s.MaxBatchBytes, s.EpochBefore, s.EpochBeforeEnd = int64(be.Uint64(value[1:])), int32(be.Uint32(value[9:])), int64(be.Uint64(value[13:]))
 	return s, nil
 }

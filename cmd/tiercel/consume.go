@@ -66,7 +66,7 @@ bytes as they are; on a terminal, control characters are escaped.`,
 }
 
 func (o *consumeOptions) run(ctx context.Context, cmd *cobra.Command, out *bufio.Writer) error {
-	log, err := o.open(ctx, cmd)
+	log, logEnd, err := o.open(ctx, cmd)
 	if err != nil {
 		return err
 	}
@@ -75,27 +75,19 @@ func (o *consumeOptions) run(ctx context.Context, cmd *cobra.Command, out *bufio
 	if o.maxMessages != nil {
 		printer.left = *o.maxMessages
 	}
-	outcomes := newTransactions(log, maxRememberedMarkers)
 	for printer.left > 0 {
 		from := log.offset
 		header, whole, err := log.next(ctx)
 		if errors.Is(err, io.EOF) {
+			if log.end < logEnd {
+				note(cmd, "stopped at offset %d, where a transaction is still open", log.end)
+			}
 			return nil
 		}
 		if err != nil {
 			return err
 		}
-		result := committed
-		if o.isolation == readCommitted {
-			if result, err = outcomes.of(ctx, header); err != nil {
-				return err
-			}
-		}
-		if result == stillOpen {
-			note(cmd, "stopped at offset %d, where a transaction of producer %d is still open", header.BaseOffset, header.ProducerID)
-			return nil
-		}
-		if result == committed && !header.IsControl() {
+		if !header.IsControl() && !log.isAborted(header) {
 			if err := printer.print(whole, from); err != nil {
 				return fmt.Errorf("%s at offset %d: %w", o.partition, header.BaseOffset, err)
 			}
@@ -104,14 +96,21 @@ func (o *consumeOptions) run(ctx context.Context, cmd *cobra.Command, out *bufio
 	return nil
 }
 
-// open fixes the range to read, and the topic id.
-func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor, error) {
+// open fixes the range to read, and the topic id. It also returns the log's end.
+func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor, int64, error) {
 	if err := o.ping(ctx); err != nil {
-		return nil, err
+		return nil, 0, err
+	}
+	log := &cursor{client: &o.client, partition: o.partition}
+	if o.isolation == readCommitted {
+		log.isolation = pb.IsolationLevel_ISOLATION_LEVEL_READ_COMMITTED
 	}
 	var offsets *pb.ListOffsetsResponse
 	list := func() (err error) {
-		offsets, err = o.listOffsets(ctx, o.partition)
+		p := o.partition
+		offsets, err = o.logs.ListOffsets(ctx, &pb.ListOffsetsRequest{
+			Topic: p.topic, Partition: p.number, TopicId: p.topicID, IsolationLevel: log.isolation,
+		})
 		return err
 	}
 	err := o.retry(ctx, list)
@@ -124,20 +123,25 @@ func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor,
 		}
 	}
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
-	log := &cursor{client: &o.client, partition: o.partition, offset: offsets.LogStartOffset, end: offsets.LogEndOffset}
-	log.partition.topicID = offsets.TopicId
+	log.partition.topicID, log.offset, log.end = offsets.TopicId, offsets.LogStartOffset, offsets.LogEndOffset
 	if o.offset != nil {
 		if *o.offset < log.offset || *o.offset > log.end {
-			return nil, fmt.Errorf("--offset %d is out of range: %s starts at %d and ends at %d", *o.offset, o.partition, log.offset, log.end)
+			return nil, 0, fmt.Errorf("--offset %d is out of range: %s starts at %d and ends at %d", *o.offset, o.partition, log.offset, log.end)
 		}
 		log.offset = *o.offset
+	}
+	if o.isolation == readCommitted {
+		if offsets.LastStableOffset == nil {
+			return nil, 0, errors.New("this sidecar is too old to tell aborted transactions: upgrade it, or use its own tiercel command")
+		}
+		log.end = *offsets.LastStableOffset
 	}
 	if o.follow {
 		log.end = endless
 	}
-	return log, nil
+	return log, offsets.LogEndOffset, nil
 }
 
 type valuePrinter struct {

@@ -6,7 +6,6 @@ import (
 	"compress/gzip"
 	"errors"
 	"io"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -20,7 +19,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/tiercel/tiercel/localog/batch"
-	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 func fakeWith(batches ...[]byte) *fakeSidecar {
@@ -107,76 +105,40 @@ func TestConsumeNeverTakesAFailureForTheEnd(t *testing.T) {
 }
 
 func TestConsumeIsolationLevels(t *testing.T) {
-	f := startFake(t, fakeWith(
+	a := newArchive(t)
+	log := fakeWith(
 		transactionBatch(1, "aborted"), transactionBatch(2, "committed"), valueBatch("plain"), markerBatch(1, aborted),
 		transactionBatch(1, "again"), markerBatch(2, committed), markerBatch(1, committed),
-		transactionBatch(3, "open"), valueBatch("unstable"),
-	))
-	out, err := f.run(t, "", "consume --topic t")
-	require.NoError(t, err)
-	assert.Equal(t, "aborted\ncommitted\nplain\nagain\nopen\nunstable\n", out)
+		transactionBatch(3, "open"), valueBatch("unstable"), markerBatch(3, aborted),
+	).batches
+	a.write(0, ".log", log[:2]...)
+	a.write(2, ".log", log[2:9]...)
+	a.write(9, ".log", log[9])
+	a.run("upload " + a.dir)
+	assert.Equal(t, strings.Fields("aborted committed plain again open unstable"), a.consume(readUncommitted))
 
-	out, notes, err := callSidecar(t.Context(), f.address, nil, "consume --topic t --isolation-level read_committed")
-	require.NoError(t, err)
+	out, notes := a.run("consume --topic t --isolation-level read_committed")
 	assert.Equal(t, "committed\nplain\nagain\n", out)
-	assert.Contains(t, notes, "stopped at offset 7, where a transaction of producer 3 is still open")
+	assert.Contains(t, notes, "stopped at offset 7, where a transaction is still open")
 
-	// With --follow it waits for the marker, which comes after a few empty replies.
-	f.mu.Lock()
-	later := f.fetches + 20
-	f.onFetch = func(n int, b []byte) ([]byte, error) {
-		if n == later {
-			f.store(markerBatch(3, aborted))
-		}
-		return b, nil
-	}
-	f.mu.Unlock()
-	out, err = f.run(t, "", "consume --topic t --isolation-level read_committed --follow --offset 4 --max-messages 2")
+	// With --follow it waits for the marker.
+	printed, pipe := io.Pipe()
+	follow := newRootCommand()
+	follow.SetArgs(strings.Fields("consume --topic t --isolation-level read_committed --follow --offset 4 --max-messages 2 --server " + a.address))
+	follow.SetOut(pipe)
+	go func() { pipe.CloseWithError(follow.ExecuteContext(t.Context())) }()
+	lines := bufio.NewReader(printed)
+	first, err := lines.ReadString('\n')
 	require.NoError(t, err)
-	assert.Equal(t, "again\nunstable\n", out)
+	a.run("upload --all " + a.dir)
+	rest, err := io.ReadAll(lines)
+	require.NoError(t, err)
+	assert.Equal(t, "again\nunstable\n", first+string(rest))
 }
 
-func TestTransactionsMatchAModelWithinAnyMemoryLimit(t *testing.T) {
-	for seed := range uint64(12) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		f := &fakeSidecar{}
-		want := make([]outcome, 80)
-		pending := map[int64][]int{}
-		for offset := range want {
-			// Producer 0 rarely ends its transactions.
-			switch producer := random.Int64N(4); {
-			case random.IntN(2) == 0 || producer == 0 && random.IntN(4) > 0:
-				f.store(transactionBatch(producer, "v"))
-				pending[producer] = append(pending[producer], offset)
-			default:
-				result := []outcome{aborted, committed}[random.IntN(2)]
-				f.store(markerBatch(producer, result))
-				for _, earlier := range pending[producer] {
-					want[earlier] = result
-				}
-				want[offset], pending[producer] = committed, nil
-			}
-		}
-		c := &client{server: startFake(t, f).address}
-		conn, err := c.dial()
-		require.NoError(t, err)
-		c.logs = pb.NewLogServiceClient(conn)
-
-		limit, start := []int{1, 3, 1000}[seed%3], random.Int64N(20)
-		log := &cursor{client: c, offset: start, end: f.end}
-		outcomes := newTransactions(log, limit)
-		for _, want := range want[start:] {
-			header, _, err := log.next(t.Context())
-			require.NoError(t, err)
-			got, err := outcomes.of(t.Context(), header)
-			require.NoError(t, err)
-			require.Equal(t, want, got, "seed %d, offset %d", seed, header.BaseOffset)
-			require.LessOrEqual(t, outcomes.remembered, limit)
-		}
-		assert.Empty(t, outcomes.markers)
-		assert.Empty(t, outcomes.far)
-		require.NoError(t, conn.Close())
-	}
+func TestReadCommittedRefusesASidecarThatCannotTellAborts(t *testing.T) {
+	_, err := startFake(t, fakeWith(transactionBatch(1, "aborted"))).run(t, "", "consume --topic t --isolation-level read_committed")
+	assert.ErrorContains(t, err, "too old")
 }
 
 func TestPrintable(t *testing.T) {

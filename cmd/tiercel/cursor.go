@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -30,20 +31,24 @@ type cursor struct {
 	*client
 	partition   partitionFlags
 	offset, end int64
+	isolation   pb.IsolationLevel
 	beforeFetch func() error // optional
 
 	fetchBytes int64
 	buffer     []byte
 	unread     []byte
+	// aborted has the first offsets of each producer's aborted transactions that have not ended yet.
+	aborted map[int64][]int64
 }
 
 func (c *client) listOffsets(ctx context.Context, p partitionFlags) (*pb.ListOffsetsResponse, error) {
 	return c.logs.ListOffsets(ctx, &pb.ListOffsetsRequest{Topic: p.topic, Partition: p.number, TopicId: p.topicID})
 }
 
-// from returns an independent cursor at offset.
-func (c *cursor) from(offset int64) *cursor {
-	return &cursor{client: c.client, partition: c.partition, offset: offset, end: c.end, beforeFetch: c.beforeFetch}
+// isAborted reports whether the latest batch belongs to an aborted transaction.
+func (c *cursor) isAborted(h batch.Header) bool {
+	starts := c.aborted[h.ProducerID]
+	return h.IsTransactional() && len(starts) > 0 && starts[0] <= h.LastOffset()
 }
 
 // next returns a verified batch that ends at or after the cursor's offset, or
@@ -62,6 +67,12 @@ func (c *cursor) next(ctx context.Context) (batch.Header, []byte, error) {
 		}
 		whole := c.unread[:header.Size]
 		c.unread = c.unread[header.Size:]
+		if header.BaseOffset >= c.end {
+			break
+		}
+		if header.IsControl() && header.Count > 0 && c.isAborted(header) {
+			c.aborted[header.ProducerID] = c.aborted[header.ProducerID][1:]
+		}
 		if header.LastOffset() >= c.offset {
 			c.offset = header.LastOffset() + 1
 			return header, whole, nil
@@ -99,12 +110,13 @@ func (c *cursor) fetch(ctx context.Context) error {
 func (c *cursor) receive(ctx context.Context) (last *pb.FetchResponse, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	c.buffer = c.buffer[:0]
+	c.buffer, c.aborted = c.buffer[:0], map[int64][]int64{}
 	c.fetchBytes = min(max(2*c.fetchBytes, firstFetchBytes), maxFetchBytes)
 	p := c.partition
 	request := &pb.FetchRequest{
-		Partitions: []*pb.FetchPartition{{Topic: p.topic, Partition: p.number, TopicId: p.topicID, Offset: c.offset}},
-		MaxBytes:   c.fetchBytes,
+		Partitions:     []*pb.FetchPartition{{Topic: p.topic, Partition: p.number, TopicId: p.topicID, Offset: c.offset}},
+		MaxBytes:       c.fetchBytes,
+		IsolationLevel: c.isolation,
 	}
 	if c.end == endless {
 		request.MaxWaitMs = new(int64(followWaitMs))
@@ -122,6 +134,10 @@ func (c *cursor) receive(ctx context.Context) (last *pb.FetchResponse, err error
 			return nil, err
 		}
 		last, c.buffer = frame, append(c.buffer, frame.Batches...)
+		for _, a := range frame.AbortedTransactions {
+			c.aborted[a.ProducerId] = append(c.aborted[a.ProducerId], a.FirstOffset)
+			slices.Sort(c.aborted[a.ProducerId])
+		}
 		if failure := frame.GetError(); failure.GetCode() != 0 {
 			return nil, status.Error(codes.Code(failure.Code), failure.Message)
 		}

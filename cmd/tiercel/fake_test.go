@@ -233,7 +233,14 @@ func transactionBatch(producer int64, values ...string) []byte {
 	return withAttributes(valueBatch(values...), 0x10, producer)
 }
 
+type outcome int
+
+const (
+	aborted outcome = iota
+	committed
+)
+
 func markerBatch(producer int64, result outcome) []byte {
-	key := []byte{0, 0, 0, map[outcome]byte{aborted: 0, committed: 1}[result]}
+	key := []byte{0, 0, 0, byte(result)}
 	return withAttributes(batch.Encode(nil, []batch.Record{{Key: key, Value: make([]byte, 6)}}), 0x30, producer)
 }

@@ -108,6 +108,7 @@ func (a *archive) onStore(line string) error {
 func (a *archive) requireEverywhere(want []string) {
 	a.t.Helper()
 	require.Equal(a.t, want, a.consume(readUncommitted))
+	require.Equal(a.t, want, a.consume(readCommitted))
 	require.NoError(a.t, a.onStore("verify --deep"))
 	to := a.t.TempDir()
 	require.NoError(a.t, a.onStore("restore --topic t --to "+to))

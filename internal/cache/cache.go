@@ -100,6 +100,9 @@ const entryOverhead = 256
 
 func (s *Segment) weight() int64 {
 	refs := len(s.Pages) + len(s.LeaderEpochs)
+	if s.Transactions != nil {
+		refs += s.Transactions.Len()
+	}
 	for _, index := range s.Indexes {
 		refs += len(index.Blocks) + 1
 	}

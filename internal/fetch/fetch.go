@@ -12,6 +12,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/txn"
 )
 
 const parallelPartitions = 16
@@ -29,6 +30,8 @@ type Request struct {
 	Partitions         []Partition
 	MaxBytes, MinBytes int64
 	MaxWait            time.Duration
+	// ReadCommitted stops at the last stable offset, and lists the aborted transactions.
+	ReadCommitted bool
 	// Hurry, once closed, ends the wait.
 	Hurry <-chan struct{}
 }
@@ -40,7 +43,12 @@ type Reply struct {
 	// Frame is nil if there is no data.
 	Frame                        *limit.Frame
 	NextOffset, LogStart, LogEnd int64
-	Err                          error
+	// LastStable is LogEnd, unless the request is ReadCommitted.
+	LastStable int64
+	// Aborted has the aborted transactions with records in this frame that no earlier frame has listed.
+	// A transaction's FirstOffset is at or before its first batch in the reply.
+	Aborted []txn.Aborted
+	Err     error
 	// Remote is true if the data or the error came from reading a remote segment.
 	Remote bool
 	// Segment is that segment, as far as it is known.
@@ -81,6 +89,9 @@ type part struct {
 	// idle, if set, ends a remote read that makes no progress, and stalled is true once it has.
 	idle    *time.Timer
 	stalled bool
+	// aborted goes with the next frame. listed has the marker offsets of all that were ever in it.
+	aborted []txn.Aborted
+	listed  map[int64]bool
 	// late is true if it was pending when the limit was shared out.
 	late bool
 	// segment is the last remote segment that was read.
@@ -192,8 +203,12 @@ func (f *fetch) emit(p *part, frame *limit.Frame, remote bool) error {
 		p.sent += int64(len(frame.Data))
 	}
 	p.answered = true
-	segment := ids.SegmentID{Partition: p.log.Partition, ID: p.segment}
-	if err := f.send(Reply{p.index, frame, p.Offset, p.log.Start, p.log.End, p.err, remote, segment}); err != nil {
+	reply := Reply{
+		Index: p.index, Frame: frame, NextOffset: p.Offset, LogStart: p.log.Start, LogEnd: p.log.End, LastStable: p.log.stable,
+		Aborted: p.aborted, Err: p.err, Remote: remote, Segment: ids.SegmentID{Partition: p.log.Partition, ID: p.segment},
+	}
+	p.aborted = nil
+	if err := f.send(reply); err != nil {
 		f.fail(err)
 		return errNotSent
 	}

@@ -1,12 +1,17 @@
 // Package fetch reads logs across both tiers, under the fetch limits.
 //
-// It keeps nothing between calls, and calls may run at once. A frame belongs to
-// whoever it is sent to.
+// Between calls it keeps only what it has learnt of transactions, and calls may
+// run at once. A frame belongs to whoever it is sent to.
 package fetch
 
 import (
+	"cmp"
 	"context"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/tiercel/tiercel/internal/background"
+	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
@@ -20,6 +25,25 @@ type Reader struct {
 	Logs   *hosted.Logs
 	Tier   *remote.Tier
 	Budget *limit.Budget
+
+	work        *background.Group
+	runs        cache.Memo[runKey, run]
+	stabilities *lru.Cache[ids.Partition, *stability]
+	logLocks    background.Locks[ids.Partition]
+}
+
+// New returns a reader that must be closed.
+func New(logs *hosted.Logs, tier *remote.Tier, budget *limit.Budget) *Reader {
+	r := &Reader{Logs: logs, Tier: tier, Budget: budget, work: background.NewGroup()}
+	r.runs = cache.NewMemo[runKey](r.work, summaryCacheBytes, run.weight)
+	r.stabilities, _ = lru.New[ids.Partition, *stability](rememberedLogs) // fails only for a size below 1
+	return r
+}
+
+// Close ends the scans for transactions that are running.
+func (r *Reader) Close() error {
+	r.work.Stop()
+	return nil
 }
 
 // log is a partition at one moment. Its view's range is that of both tiers.
@@ -29,12 +53,18 @@ type log struct {
 	hosted *hosted.Log
 	// localStart is End if nothing is on the disk.
 	localStart int64
+	// stable follows the last offset that may be read. It is End, except under read_committed.
+	stable int64
+	// settledBy is an offset by which every transaction below stable has its marker.
+	settledBy int64
 }
+
+func remoteLog(v catalog.View) log { return log{View: v, localStart: v.End, stable: v.End} }
 
 func hostedLog(l *hosted.Log) log {
 	offsets, v := l.Offsets(), l.View()
 	v.Start, v.End = offsets.Start, offsets.End
-	return log{v, l, offsets.LocalStart}
+	return log{View: v, hosted: l, localStart: offsets.LocalStart, stable: v.End}
 }
 
 // open looks in the bucket again before it says that offset is not in the log.
@@ -46,11 +76,31 @@ func (r *Reader) open(ctx context.Context, p ids.Partition, offset int64) (log, 
 	}
 	if offset >= 0 {
 		if v, err := r.Tier.Catalog.View(ctx, p, false); err != nil || v.Start <= offset && offset < v.End {
-			return log{View: v, localStart: v.End}, err
+			return remoteLog(v), err
 		}
 	}
 	v, err := r.Tier.Catalog.View(ctx, p, true)
-	return log{View: v, localStart: v.End}, err
+	return remoteLog(v), err
+}
+
+// openAt is open for a read from an offset, at an isolation level.
+func (r *Reader) openAt(ctx context.Context, p ids.Partition, offset int64, readCommitted bool) (log, error) {
+	l, err := r.open(ctx, p, offset)
+	if err == nil {
+		err = l.check(offset)
+	}
+	if err != nil || !readCommitted {
+		return l, err
+	}
+	err = r.findStable(ctx, &l)
+	if err != nil || l.hosted != nil || offset < l.stable || offset == l.End {
+		return l, err
+	}
+	// The marker that the reader waits for may have reached the bucket by now.
+	if l, err = r.open(ctx, p, -1); err == nil {
+		err = cmp.Or(l.check(offset), r.findStable(ctx, &l))
+	}
+	return l, err
 }
 
 func (l log) check(offset int64) error {

@@ -19,12 +19,15 @@ const maxDecodedBatchBytes = 64 << 20
 type Offsets struct {
 	TopicID                ids.ID
 	Start, LocalStart, End int64
+	// LastStable is End, unless read_committed was asked for.
+	LastStable int64
 	// Found is the first record at or after the timestamp, if there is one.
 	Found *int64
 }
 
-// Offsets describes a log, and searches it if a timestamp is given.
-func (r *Reader) Offsets(ctx context.Context, p ids.Partition, timestampMs *int64) (Offsets, error) {
+// Offsets describes a log, and searches it if a timestamp is given. With
+// readCommitted, it finds no record at or after the last stable offset.
+func (r *Reader) Offsets(ctx context.Context, p ids.Partition, timestampMs *int64, readCommitted bool) (Offsets, error) {
 	l, err := r.open(ctx, p, -1)
 	found := int64(-1)
 	// A segment may leave either tier during the search.
@@ -41,8 +44,11 @@ func (r *Reader) Offsets(ctx context.Context, p ids.Partition, timestampMs *int6
 			err = errkind.Unavailable.Errorf("the segments of %s change faster than they can be searched", p)
 		}
 	}
-	offsets := Offsets{TopicID: l.Partition.TopicID, Start: l.Start, LocalStart: l.localStart, End: l.End}
-	if found >= 0 {
+	if err == nil && readCommitted {
+		err = r.findStable(ctx, &l)
+	}
+	offsets := Offsets{TopicID: l.Partition.TopicID, Start: l.Start, LocalStart: l.localStart, End: l.End, LastStable: l.stable}
+	if found >= 0 && (!readCommitted || found < l.stable) {
 		offsets.Found = &found
 	}
 	return offsets, err

@@ -33,7 +33,7 @@ var errStoreIdle = errors.New("the store has sent nothing for too long")
 func (f *fetch) measure(p *part, most int64, exempt bool) (bound int64, more bool) {
 	var firstBatch int64
 	offset := p.Offset
-	for n := 0; offset < p.log.End; n++ {
+	for n := 0; offset < p.log.stable; n++ {
 		if n == measuredSegments || bound >= most && n > 0 {
 			return max(most, firstBatch), true
 		}
@@ -87,8 +87,8 @@ func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool)
 		}()
 	}
 	p.err = errkind.Catch(func() error {
-		for start, tries := p.sent, 0; p.Offset < p.log.End; {
-			t := &transfer{fetch: f, part: p, room: allowance - (p.sent - start), exempt: exempt && p.sent == start}
+		for start, tries := p.sent, 0; p.Offset < p.log.stable; {
+			t := &transfer{ctx: ctx, fetch: f, part: p, room: allowance - (p.sent - start), exempt: exempt && p.sent == start}
 			sent := p.sent
 			var more bool
 			var err error
@@ -98,7 +98,7 @@ func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool)
 			case p.Offset >= p.log.localStart:
 				more, err = t.fromDisk()
 			default:
-				more, err = t.fromBucket(ctx)
+				more, err = t.fromBucket()
 			}
 			gone := errors.Is(err, localog.ErrOutOfRange) || errkind.NotFound.Has(err) || errkind.DataLoss.Has(err)
 			if p.sent > sent {
@@ -127,6 +127,9 @@ func (f *fetch) read(ctx context.Context, p *part, allowance int64, exempt bool)
 // explain returns nil if a read that found something gone is worth repeating.
 func (f *fetch) explain(ctx context.Context, p *part, cause error) error {
 	now, err := f.reopen(ctx, p.log)
+	if err == nil && f.ReadCommitted {
+		err = f.findStable(ctx, &now)
+	}
 	if err != nil {
 		return cmp.Or(ctx.Err(), errors.Join(cause, err))
 	}
@@ -141,10 +144,13 @@ func (f *fetch) explain(ctx context.Context, p *part, cause error) error {
 type transfer struct {
 	*fetch
 	*part
+	ctx    context.Context
 	room   int64
 	exempt bool
 	// full is set when the next batch does not fit the room.
 	full bool
+	// transactional is true if some batch of the next frame is part of a transaction.
+	transactional bool
 	// midBatch is true between the frames of one large batch.
 	midBatch bool
 
@@ -167,23 +173,27 @@ func (t *transfer) fromDisk() (bool, error) {
 	defer r.Close()
 	// Appends since the log was opened may be in the range.
 	t.log.End = max(t.log.End, r.NextOffset())
-	t.source, t.end, t.until, t.room, t.full = r, r.Size(), r.NextOffset(), r.Size(), r.Size() == 0
+	if !t.ReadCommitted {
+		t.log.stable = t.log.End
+	}
+	t.source, t.end, t.until, t.room, t.full = r, r.Size(), min(r.NextOffset(), t.log.stable), r.Size(), r.Size() == 0
 	t.recheck = sync.OnceValues(func() (int64, error) { return r.WriteTo(io.Discard) })
-	if err := t.pump(); errors.Is(err, batch.ErrCorrupt) || err == nil && t.position < t.end {
+	if err := t.pump(); errors.Is(err, batch.ErrCorrupt) || err == nil && t.position < t.end && t.until == r.NextOffset() {
 		_, named := t.recheck()
 		return false, cmp.Or(named, errkind.DataLoss.Errorf("%q is damaged at offset %d", t.log.hosted.Local.Dir(), t.Offset))
 	} else if err != nil {
 		return false, err
 	}
-	return r.Size() > 0, nil
+	return r.Size() > 0 && t.position == t.end, nil
 }
 
-func (t *transfer) fromBucket(ctx context.Context) (bool, error) {
+func (t *transfer) fromBucket() (bool, error) {
+	ctx := t.ctx
 	place, err := t.Tier.Catalog.Locate(ctx, t.log.View, t.Offset)
 	if err != nil {
 		return false, err
 	}
-	t.segment = place.ID.ID
+	t.segment, place.Until = place.ID.ID, min(place.Until, t.log.stable)
 	if place.Metadata.SegmentSizeInBytes == 0 {
 		t.Offset, t.answered = place.Until, false
 		return true, nil
@@ -268,7 +278,13 @@ func (t *transfer) pump() error {
 		if n == len(frame.Data) {
 			readErr = nil
 		}
+		from := t.Offset
 		whole, next, err := t.wholeBatches(frame.Data[:n])
+		if t.transactional {
+			if failure := t.noteAborted(from, t.Offset); failure != nil {
+				t.Offset, whole, err = from, 0, failure
+			}
+		}
 		if whole == 0 {
 			frame.Free()
 		} else if err := t.deliver(frame, whole); err != nil {
@@ -296,7 +312,7 @@ func (t *transfer) pump() error {
 // wholeBatches returns how much of data to send, and the header that follows if
 // data holds it. It moves the partition's offset past those batches.
 func (t *transfer) wholeBatches(data []byte) (whole int64, next batch.Header, err error) {
-	for {
+	for t.transactional = false; ; {
 		rest := data[whole:]
 		h, err := batch.ParseHeader(rest)
 		if errors.Is(err, io.ErrUnexpectedEOF) {
@@ -320,12 +336,18 @@ func (t *transfer) wholeBatches(data []byte) (whole int64, next batch.Header, er
 			}
 		}
 		whole, t.Offset = whole+h.Size, h.LastOffset()+1
+		t.transactional = t.transactional || h.IsTransactional()
 	}
 }
 
 // pumpLarge sends a batch that is larger than a frame. If it is damaged, its
 // last piece is held back.
 func (t *transfer) pumpLarge(h batch.Header) error {
+	if h.IsTransactional() {
+		if err := t.noteAborted(t.Offset, h.LastOffset()+1); err != nil {
+			return err
+		}
+	}
 	var scanner batch.Scanner
 	for left := h.Size; left > 0; {
 		frame := t.Budget.NewFrame(left)

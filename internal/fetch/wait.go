@@ -18,7 +18,7 @@ const (
 	remotePoll = time.Second
 )
 
-// lookup is the outcome of opening a partition that is not hosted here.
+// lookup is the outcome of opening a partition that may need the store.
 type lookup struct {
 	part *part
 	log  log
@@ -53,14 +53,13 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 		open := func() (found lookup) {
 			found.part = p
 			found.err = errkind.Catch(func() (err error) {
-				if found.log, err = f.open(ctx, wanted.Partition, wanted.Offset); err != nil {
-					return err
-				}
-				return found.log.check(wanted.Offset)
+				found.log, err = f.openAt(ctx, wanted.Partition, wanted.Offset, f.ReadCommitted)
+				return err
 			})
 			return found
 		}
-		if l, err := f.Logs.Hosted(p.Partition.Partition); l != nil || err != nil || len(f.parts) == 1 {
+		// Under read_committed even a hosted log may need the store.
+		if l, err := f.Logs.Hosted(wanted.Partition); l != nil && !f.ReadCommitted || err != nil || len(f.parts) == 1 {
 			open().apply()
 			continue
 		}
@@ -126,7 +125,7 @@ func (f *fetch) anyOpened() bool {
 	return slices.ContainsFunc(f.parts, func(p *part) bool { return p.opened && p.err == nil })
 }
 
-func (p *part) hasData() bool { return p.opened && p.err == nil && p.Offset < p.log.End }
+func (p *part) hasData() bool { return p.opened && p.err == nil && p.Offset < p.log.stable }
 
 // satisfied reports whether waiting any longer would be pointless.
 func (f *fetch) satisfied() bool {

@@ -27,6 +27,13 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 		message := &pb.FetchResponse{
 			Topic: p.Topic, Partition: p.Number, NextOffset: reply.NextOffset, LogStartOffset: reply.LogStart, LogEndOffset: reply.LogEnd,
 		}
+		if parsed.ReadCommitted {
+			message.LastStableOffset = &reply.LastStable
+		}
+		for _, a := range reply.Aborted {
+			message.AbortedTransactions = append(message.AbortedTransactions,
+				&pb.AbortedTransaction{ProducerId: a.ProducerID, FirstOffset: a.FirstOffset})
+		}
 		if failure := statusOf(reply.Err); failure != nil {
 			message.Error = &pb.PartitionError{Code: int32(failure.Code()), Message: failure.Message()}
 			s.logFailure("tiercel.v1.LogService/Fetch", failure)
@@ -56,11 +63,22 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 	return err
 }
 
+func isReadCommitted(level pb.IsolationLevel) (bool, error) {
+	if _, known := pb.IsolationLevel_name[int32(level)]; !known {
+		return false, errkind.Invalid.Errorf("isolation_level %d: want READ_UNCOMMITTED or READ_COMMITTED", level)
+	}
+	return level == pb.IsolationLevel_ISOLATION_LEVEL_READ_COMMITTED, nil
+}
+
 func parseFetch(request *pb.FetchRequest, serverMost int64) (fetch.Request, error) {
 	parsed := fetch.Request{
 		MaxBytes: min(cmp.Or(request.MaxBytes, serverMost), serverMost),
 		MinBytes: max(request.GetMinBytes(), 1),
 		MaxWait:  time.Duration(min(request.GetMaxWaitMs(), maxFetchWait.Milliseconds())) * time.Millisecond,
+	}
+	var err error
+	if parsed.ReadCommitted, err = isReadCommitted(request.IsolationLevel); err != nil {
+		return parsed, err
 	}
 	if request.MinBytes != nil && *request.MinBytes == 0 {
 		parsed.MaxWait = 0

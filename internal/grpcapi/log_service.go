@@ -71,11 +71,19 @@ func (s logService) ListOffsets(ctx context.Context, request *pb.ListOffsetsRequ
 	if request.GetTimestampMs() < 0 {
 		return nil, errkind.Invalid.Errorf("timestamp_ms %d: want 0 or more; the reply always has the earliest and the latest offset", request.GetTimestampMs())
 	}
-	offsets, err := s.Reader.Offsets(ctx, p, request.TimestampMs)
-	return &pb.ListOffsetsResponse{
+	readCommitted, err := isReadCommitted(request.IsolationLevel)
+	if err != nil {
+		return nil, err
+	}
+	offsets, err := s.Reader.Offsets(ctx, p, request.TimestampMs, readCommitted)
+	reply := &pb.ListOffsetsResponse{
 		LogStartOffset: offsets.Start, LocalLogStartOffset: offsets.LocalStart, LogEndOffset: offsets.End,
 		Offset: offsets.Found, TopicId: offsets.TopicID.String(),
-	}, err
+	}
+	if readCommitted {
+		reply.LastStableOffset = &offsets.LastStable
+	}
+	return reply, err
 }
 
 func (s logService) Roll(ctx context.Context, request *pb.RollRequest) (*pb.RollResponse, error) {

@@ -27,6 +27,9 @@ func describe(id ids.SegmentID, src *Source, seen *scan) (*Manifest, []Index, er
 		EventTimestampMs: cmp.Or(given.EventTimestampMs, time.Now().UnixMilli()),
 		Size:             given.SegmentSizeInBytes, CustomMetadata: given.CustomMetadata, MaxBatchBytes: seen.maxBatchBytes,
 	}
+	if seen.transactions.Len() <= maxManifestTransactions {
+		m.Transactions = seen.transactions.Summary()
+	}
 	if src.Hosted {
 		m.Owner = OwnerHosted
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/keyring"
+	"github.com/tiercel/tiercel/internal/txn"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 	"github.com/tiercel/tiercel/store"
@@ -65,6 +66,8 @@ type Manifest struct {
 	// Empty is true if the log file had no bytes. Size and the stored log are then
 	// those of a batch with no records, since older releases refuse a size of 0.
 	Empty bool `json:"empty,omitempty"`
+	// Transactions is nil if there were too many, or if an older release made the copy.
+	Transactions *txn.Summary `json:"transactions,omitempty"`
 	// Digest tells this content from another, however each is coded.
 	Digest []byte `json:"digest"`
 

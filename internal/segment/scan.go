@@ -6,6 +6,7 @@ import (
 	"hash"
 
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/txn"
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
@@ -27,7 +28,20 @@ type scan struct {
 	epochs ids.History
 	// content hashes the chunks' checksums.
 	content hash.Hash
+
+	// transactions stops growing once it is past maxManifestTransactions.
+	transactions txn.Builder
+	// chunk is being checked, and begins at chunkStart in the log.
+	chunk      []byte
+	chunkStart int64
+	// marker is a control batch, at markerStart, of whose records only markerBytes have been seen.
+	marker      *batch.Header
+	markerStart int64
+	markerBytes []byte
 }
+
+// maxManifestTransactions keeps a manifest small, since every cold read fetches it.
+const maxManifestTransactions = 1024
 
 func newScan(chunkBytes int64) *scan {
 	s := &scan{chunkBytes: chunkBytes, maxTimestamp: -1, content: sha256.New()}
@@ -47,6 +61,14 @@ func (s *scan) onBatch(position int64, h batch.Header) error {
 	if epoch := max(h.LeaderEpoch, 0); (len(s.epochs) == 0 || epoch > s.epochs[len(s.epochs)-1].Epoch) && len(s.epochs) <= maxEpochs {
 		s.epochs = append(s.epochs, ids.EpochStart{Epoch: epoch, Offset: h.BaseOffset})
 	}
+	if h.IsTransactional() && s.transactions.Len() <= maxManifestTransactions {
+		if h.IsControl() {
+			s.marker, s.markerStart, s.markerBytes = new(h), position, s.markerBytes[:0]
+			s.readMarker()
+		} else {
+			s.transactions.Add(h, nil)
+		}
+	}
 	s.lastOffset = h.LastOffset()
 	s.maxTimestamp, s.maxBatchBytes = max(s.maxTimestamp, h.MaxTimestamp), max(s.maxBatchBytes, h.Size)
 	for end := position + h.Size; s.marked*s.chunkBytes <= end; s.marked++ {
@@ -55,8 +77,23 @@ func (s *scan) onBatch(position int64, h batch.Header) error {
 	return nil
 }
 
+// readMarker takes what the chunk has of a control batch's first bytes, which may span two chunks.
+func (s *scan) readMarker() {
+	wanted := min(s.marker.Size-batch.HeaderSize, txn.MarkerBytes)
+	rest := s.chunk[s.markerStart+batch.HeaderSize+int64(len(s.markerBytes))-s.chunkStart:]
+	s.markerBytes = append(s.markerBytes, rest[:min(len(rest), int(wanted)-len(s.markerBytes))]...)
+	if len(s.markerBytes) == int(wanted) {
+		s.transactions.Add(*s.marker, s.markerBytes)
+		s.marker = nil
+	}
+}
+
 // take checks the next chunk, whose checksum is crc, and returns its mark.
 func (s *scan) take(chunk []byte, crc uint32, last bool) (Mark, error) {
+	s.chunk, s.chunkStart = chunk, s.chunkStart+int64(len(s.chunk))
+	if s.marker != nil {
+		s.readMarker()
+	}
 	if _, err := s.batches.Write(chunk); err != nil {
 		return Mark{}, err
 	}

@@ -93,7 +93,8 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 		return fmt.Errorf("log.dirs: %w", err)
 	}
 	s.onClose(s.logs.Close)
-	s.reader = &fetch.Reader{Logs: s.logs, Tier: s.tier, Budget: s.budget}
+	s.reader = fetch.New(s.logs, s.tier, s.budget)
+	s.onClose(s.reader.Close)
 	s.metrics.Watch(s.logs, s.tier, s.budget)
 	return nil
 }

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"context"
 	"errors"
 	"time"
 
@@ -34,6 +35,7 @@ func RecordOf(m *segment.Manifest) metadata.Segment {
 	record := metadata.Segment{
 		Metadata: m.Metadata(), Hosted: m.Owner == segment.OwnerHosted, MaxBatchBytes: m.MaxBatchBytes,
 		Compacted: m.Compacted, ExactRange: m.ExactRange, EndsEarly: m.EndsEarly,
+		NoTransactions: m.Transactions != nil && m.Transactions.Len() == 0,
 	}
 	if m.EpochBefore != nil {
 		record.EpochBefore, record.EpochBeforeEnd = m.EpochBefore.Epoch, m.EpochBefore.Offset
@@ -90,6 +92,17 @@ func (c *Catalog) Move(next metadata.Segment) error {
 	}
 	c.noteUnreadable(id, nil)
 	return nil
+}
+
+// NoteNoTransactions records what a scan has found, so that the segment is not scanned again.
+func (c *Catalog) NoteNoTransactions(ctx context.Context, id ids.SegmentID) error {
+	return c.WhenIdle(ctx, id, func(record metadata.Segment) error {
+		if record.Metadata.GetState() != metadata.CopyFinished {
+			return nil
+		}
+		record.NoTransactions = true
+		return c.Write(func() error { return c.meta.Put(record) })
+	})
 }
 
 // Forget drops the record of a segment that the bucket does not have.

@@ -75,6 +75,60 @@ func (Durability) EnumDescriptor() ([]byte, []int) {
 	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{0}
 }
 
+// Which records of transactions a reader gets.
+type IsolationLevel int32
+
+const (
+	// The same as ISOLATION_LEVEL_READ_UNCOMMITTED.
+	IsolationLevel_ISOLATION_LEVEL_UNSPECIFIED IsolationLevel = 0
+	// Every batch, up to the log's end.
+	IsolationLevel_ISOLATION_LEVEL_READ_UNCOMMITTED IsolationLevel = 1
+	// Every batch below the last stable offset, with a list of the aborted
+	// transactions, whose records the client must leave out.
+	IsolationLevel_ISOLATION_LEVEL_READ_COMMITTED IsolationLevel = 2
+)
+
+// Enum value maps for IsolationLevel.
+var (
+	IsolationLevel_name = map[int32]string{
+		0: "ISOLATION_LEVEL_UNSPECIFIED",
+		1: "ISOLATION_LEVEL_READ_UNCOMMITTED",
+		2: "ISOLATION_LEVEL_READ_COMMITTED",
+	}
+	IsolationLevel_value = map[string]int32{
+		"ISOLATION_LEVEL_UNSPECIFIED":      0,
+		"ISOLATION_LEVEL_READ_UNCOMMITTED": 1,
+		"ISOLATION_LEVEL_READ_COMMITTED":   2,
+	}
+)
+
+func (x IsolationLevel) Enum() *IsolationLevel {
+	p := new(IsolationLevel)
+	*p = x
+	return p
+}
+
+func (x IsolationLevel) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (IsolationLevel) Descriptor() protoreflect.EnumDescriptor {
+	return file_tiercel_v1_log_service_proto_enumTypes[1].Descriptor()
+}
+
+func (IsolationLevel) Type() protoreflect.EnumType {
+	return &file_tiercel_v1_log_service_proto_enumTypes[1]
+}
+
+func (x IsolationLevel) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use IsolationLevel.Descriptor instead.
+func (IsolationLevel) EnumDescriptor() ([]byte, []int) {
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{1}
+}
+
 // A header of a record.
 type RecordHeader struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -443,6 +497,61 @@ func (x *FetchPartition) GetMaxBytes() int64 {
 	return 0
 }
 
+// A producer's batches from first_offset up to its next marker were aborted.
+type AbortedTransaction struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The producer id in the batches' headers.
+	ProducerId int64 `protobuf:"varint,1,opt,name=producer_id,json=producerId,proto3" json:"producer_id,omitempty"`
+	// At or before the transaction's first batch in the reply.
+	FirstOffset   int64 `protobuf:"varint,2,opt,name=first_offset,json=firstOffset,proto3" json:"first_offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AbortedTransaction) Reset() {
+	*x = AbortedTransaction{}
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AbortedTransaction) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AbortedTransaction) ProtoMessage() {}
+
+func (x *AbortedTransaction) ProtoReflect() protoreflect.Message {
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AbortedTransaction.ProtoReflect.Descriptor instead.
+func (*AbortedTransaction) Descriptor() ([]byte, []int) {
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AbortedTransaction) GetProducerId() int64 {
+	if x != nil {
+		return x.ProducerId
+	}
+	return 0
+}
+
+func (x *AbortedTransaction) GetFirstOffset() int64 {
+	if x != nil {
+		return x.FirstOffset
+	}
+	return 0
+}
+
 // What to fetch.
 type FetchRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -455,14 +564,16 @@ type FetchRequest struct {
 	// Wait until this many bytes can be returned. Left out, 1.
 	MinBytes *int64 `protobuf:"varint,4,opt,name=min_bytes,json=minBytes,proto3,oneof" json:"min_bytes,omitempty"`
 	// The longest wait for min_bytes, cut to 5 minutes. Left out, no wait.
-	MaxWaitMs     *int64 `protobuf:"varint,5,opt,name=max_wait_ms,json=maxWaitMs,proto3,oneof" json:"max_wait_ms,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	MaxWaitMs *int64 `protobuf:"varint,5,opt,name=max_wait_ms,json=maxWaitMs,proto3,oneof" json:"max_wait_ms,omitempty"`
+	// Left out, read_uncommitted.
+	IsolationLevel IsolationLevel `protobuf:"varint,6,opt,name=isolation_level,json=isolationLevel,proto3,enum=tiercel.v1.IsolationLevel" json:"isolation_level,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *FetchRequest) Reset() {
 	*x = FetchRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[5]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -474,7 +585,7 @@ func (x *FetchRequest) String() string {
 func (*FetchRequest) ProtoMessage() {}
 
 func (x *FetchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[5]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -487,7 +598,7 @@ func (x *FetchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchRequest.ProtoReflect.Descriptor instead.
 func (*FetchRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{5}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *FetchRequest) GetPartitions() []*FetchPartition {
@@ -525,6 +636,13 @@ func (x *FetchRequest) GetMaxWaitMs() int64 {
 	return 0
 }
 
+func (x *FetchRequest) GetIsolationLevel() IsolationLevel {
+	if x != nil {
+		return x.IsolationLevel
+	}
+	return IsolationLevel_ISOLATION_LEVEL_UNSPECIFIED
+}
+
 // Why one partition could not be read.
 type PartitionError struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -538,7 +656,7 @@ type PartitionError struct {
 
 func (x *PartitionError) Reset() {
 	*x = PartitionError{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[6]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -550,7 +668,7 @@ func (x *PartitionError) String() string {
 func (*PartitionError) ProtoMessage() {}
 
 func (x *PartitionError) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[6]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -563,7 +681,7 @@ func (x *PartitionError) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PartitionError.ProtoReflect.Descriptor instead.
 func (*PartitionError) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{6}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PartitionError) GetCode() int32 {
@@ -598,14 +716,20 @@ type FetchResponse struct {
 	LogEndOffset int64 `protobuf:"varint,6,opt,name=log_end_offset,json=logEndOffset,proto3" json:"log_end_offset,omitempty"`
 	// Ends this partition's frames, and fails no other. Whole batches sent
 	// before it are good.
-	Error         *PartitionError `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Error *PartitionError `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
+	// With read_committed only: the first offset of the oldest open transaction,
+	// or else log_end_offset. No batch at or after it is returned.
+	LastStableOffset *int64 `protobuf:"varint,8,opt,name=last_stable_offset,json=lastStableOffset,proto3,oneof" json:"last_stable_offset,omitempty"`
+	// With read_committed only. Each is listed once, in the frame that has its
+	// first batch of the reply, or in an earlier one.
+	AbortedTransactions []*AbortedTransaction `protobuf:"bytes,9,rep,name=aborted_transactions,json=abortedTransactions,proto3" json:"aborted_transactions,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *FetchResponse) Reset() {
 	*x = FetchResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -617,7 +741,7 @@ func (x *FetchResponse) String() string {
 func (*FetchResponse) ProtoMessage() {}
 
 func (x *FetchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -630,7 +754,7 @@ func (x *FetchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchResponse.ProtoReflect.Descriptor instead.
 func (*FetchResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{7}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *FetchResponse) GetTopic() string {
@@ -682,6 +806,20 @@ func (x *FetchResponse) GetError() *PartitionError {
 	return nil
 }
 
+func (x *FetchResponse) GetLastStableOffset() int64 {
+	if x != nil && x.LastStableOffset != nil {
+		return *x.LastStableOffset
+	}
+	return 0
+}
+
+func (x *FetchResponse) GetAbortedTransactions() []*AbortedTransaction {
+	if x != nil {
+		return x.AbortedTransactions
+	}
+	return nil
+}
+
 // A log to look at.
 type ListOffsetsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -692,14 +830,16 @@ type ListOffsetsRequest struct {
 	// Needed only if several topics have had the name and none is hosted here.
 	TopicId string `protobuf:"bytes,3,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
 	// Find the first record whose timestamp is this or later.
-	TimestampMs   *int64 `protobuf:"varint,4,opt,name=timestamp_ms,json=timestampMs,proto3,oneof" json:"timestamp_ms,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	TimestampMs *int64 `protobuf:"varint,4,opt,name=timestamp_ms,json=timestampMs,proto3,oneof" json:"timestamp_ms,omitempty"`
+	// With read_committed, only records below the last stable offset are found.
+	IsolationLevel IsolationLevel `protobuf:"varint,5,opt,name=isolation_level,json=isolationLevel,proto3,enum=tiercel.v1.IsolationLevel" json:"isolation_level,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ListOffsetsRequest) Reset() {
 	*x = ListOffsetsRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -711,7 +851,7 @@ func (x *ListOffsetsRequest) String() string {
 func (*ListOffsetsRequest) ProtoMessage() {}
 
 func (x *ListOffsetsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -724,7 +864,7 @@ func (x *ListOffsetsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOffsetsRequest.ProtoReflect.Descriptor instead.
 func (*ListOffsetsRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{8}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListOffsetsRequest) GetTopic() string {
@@ -755,6 +895,13 @@ func (x *ListOffsetsRequest) GetTimestampMs() int64 {
 	return 0
 }
 
+func (x *ListOffsetsRequest) GetIsolationLevel() IsolationLevel {
+	if x != nil {
+		return x.IsolationLevel
+	}
+	return IsolationLevel_ISOLATION_LEVEL_UNSPECIFIED
+}
+
 // A log's offsets.
 type ListOffsetsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -767,14 +914,17 @@ type ListOffsetsResponse struct {
 	// The record found for timestamp_ms. Absent if every record is older.
 	Offset *int64 `protobuf:"varint,4,opt,name=offset,proto3,oneof" json:"offset,omitempty"`
 	// The log's topic id.
-	TopicId       string `protobuf:"bytes,5,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	TopicId string `protobuf:"bytes,5,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
+	// With read_committed only: the first offset of the oldest open transaction,
+	// or else log_end_offset.
+	LastStableOffset *int64 `protobuf:"varint,8,opt,name=last_stable_offset,json=lastStableOffset,proto3,oneof" json:"last_stable_offset,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *ListOffsetsResponse) Reset() {
 	*x = ListOffsetsResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -786,7 +936,7 @@ func (x *ListOffsetsResponse) String() string {
 func (*ListOffsetsResponse) ProtoMessage() {}
 
 func (x *ListOffsetsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -799,7 +949,7 @@ func (x *ListOffsetsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOffsetsResponse.ProtoReflect.Descriptor instead.
 func (*ListOffsetsResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{9}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListOffsetsResponse) GetLogStartOffset() int64 {
@@ -837,6 +987,13 @@ func (x *ListOffsetsResponse) GetTopicId() string {
 	return ""
 }
 
+func (x *ListOffsetsResponse) GetLastStableOffset() int64 {
+	if x != nil && x.LastStableOffset != nil {
+		return *x.LastStableOffset
+	}
+	return 0
+}
+
 // A log to roll.
 type RollRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -852,7 +1009,7 @@ type RollRequest struct {
 
 func (x *RollRequest) Reset() {
 	*x = RollRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -864,7 +1021,7 @@ func (x *RollRequest) String() string {
 func (*RollRequest) ProtoMessage() {}
 
 func (x *RollRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -877,7 +1034,7 @@ func (x *RollRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollRequest.ProtoReflect.Descriptor instead.
 func (*RollRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{10}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RollRequest) GetTopic() string {
@@ -912,7 +1069,7 @@ type RollResponse struct {
 
 func (x *RollResponse) Reset() {
 	*x = RollResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -924,7 +1081,7 @@ func (x *RollResponse) String() string {
 func (*RollResponse) ProtoMessage() {}
 
 func (x *RollResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -937,7 +1094,7 @@ func (x *RollResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollResponse.ProtoReflect.Descriptor instead.
 func (*RollResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{11}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RollResponse) GetBaseOffset() int64 {
@@ -964,7 +1121,7 @@ type DeleteRecordsRequest struct {
 
 func (x *DeleteRecordsRequest) Reset() {
 	*x = DeleteRecordsRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -976,7 +1133,7 @@ func (x *DeleteRecordsRequest) String() string {
 func (*DeleteRecordsRequest) ProtoMessage() {}
 
 func (x *DeleteRecordsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -989,7 +1146,7 @@ func (x *DeleteRecordsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRecordsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteRecordsRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{12}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DeleteRecordsRequest) GetTopic() string {
@@ -1031,7 +1188,7 @@ type DeleteRecordsResponse struct {
 
 func (x *DeleteRecordsResponse) Reset() {
 	*x = DeleteRecordsResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1043,7 +1200,7 @@ func (x *DeleteRecordsResponse) String() string {
 func (*DeleteRecordsResponse) ProtoMessage() {}
 
 func (x *DeleteRecordsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1056,7 +1213,7 @@ func (x *DeleteRecordsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRecordsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteRecordsResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{13}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *DeleteRecordsResponse) GetLogStartOffset() int64 {
@@ -1081,7 +1238,7 @@ type DeleteLogRequest struct {
 
 func (x *DeleteLogRequest) Reset() {
 	*x = DeleteLogRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1093,7 +1250,7 @@ func (x *DeleteLogRequest) String() string {
 func (*DeleteLogRequest) ProtoMessage() {}
 
 func (x *DeleteLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1106,7 +1263,7 @@ func (x *DeleteLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteLogRequest.ProtoReflect.Descriptor instead.
 func (*DeleteLogRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{14}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DeleteLogRequest) GetTopic() string {
@@ -1139,7 +1296,7 @@ type DeleteLogResponse struct {
 
 func (x *DeleteLogResponse) Reset() {
 	*x = DeleteLogResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1151,7 +1308,7 @@ func (x *DeleteLogResponse) String() string {
 func (*DeleteLogResponse) ProtoMessage() {}
 
 func (x *DeleteLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1164,7 +1321,7 @@ func (x *DeleteLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteLogResponse.ProtoReflect.Descriptor instead.
 func (*DeleteLogResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{15}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{16}
 }
 
 var File_tiercel_v1_log_service_proto protoreflect.FileDescriptor
@@ -1206,7 +1363,11 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x19\n" +
 	"\btopic_id\x18\x03 \x01(\tR\atopicId\x12\x16\n" +
 	"\x06offset\x18\x04 \x01(\x03R\x06offset\x12\x1b\n" +
-	"\tmax_bytes\x18\x05 \x01(\x03R\bmaxBytes\"\xff\x01\n" +
+	"\tmax_bytes\x18\x05 \x01(\x03R\bmaxBytes\"X\n" +
+	"\x12AbortedTransaction\x12\x1f\n" +
+	"\vproducer_id\x18\x01 \x01(\x03R\n" +
+	"producerId\x12!\n" +
+	"\ffirst_offset\x18\x02 \x01(\x03R\vfirstOffset\"\xc4\x02\n" +
 	"\fFetchRequest\x12:\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1a.tiercel.v1.FetchPartitionR\n" +
@@ -1215,14 +1376,15 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"\n" +
 	"replica_id\x18\x03 \x01(\x05H\x00R\treplicaId\x88\x01\x01\x12 \n" +
 	"\tmin_bytes\x18\x04 \x01(\x03H\x01R\bminBytes\x88\x01\x01\x12#\n" +
-	"\vmax_wait_ms\x18\x05 \x01(\x03H\x02R\tmaxWaitMs\x88\x01\x01B\r\n" +
+	"\vmax_wait_ms\x18\x05 \x01(\x03H\x02R\tmaxWaitMs\x88\x01\x01\x12C\n" +
+	"\x0fisolation_level\x18\x06 \x01(\x0e2\x1a.tiercel.v1.IsolationLevelR\x0eisolationLevelB\r\n" +
 	"\v_replica_idB\f\n" +
 	"\n" +
 	"_min_bytesB\x0e\n" +
 	"\f_max_wait_ms\">\n" +
 	"\x0ePartitionError\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\x80\x02\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\x9d\x03\n" +
 	"\rFetchResponse\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x18\n" +
@@ -1231,20 +1393,26 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"nextOffset\x12(\n" +
 	"\x10log_start_offset\x18\x05 \x01(\x03R\x0elogStartOffset\x12$\n" +
 	"\x0elog_end_offset\x18\x06 \x01(\x03R\flogEndOffset\x120\n" +
-	"\x05error\x18\a \x01(\v2\x1a.tiercel.v1.PartitionErrorR\x05error\"\x9c\x01\n" +
+	"\x05error\x18\a \x01(\v2\x1a.tiercel.v1.PartitionErrorR\x05error\x121\n" +
+	"\x12last_stable_offset\x18\b \x01(\x03H\x00R\x10lastStableOffset\x88\x01\x01\x12Q\n" +
+	"\x14aborted_transactions\x18\t \x03(\v2\x1e.tiercel.v1.AbortedTransactionR\x13abortedTransactionsB\x15\n" +
+	"\x13_last_stable_offset\"\xe1\x01\n" +
 	"\x12ListOffsetsRequest\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x19\n" +
 	"\btopic_id\x18\x03 \x01(\tR\atopicId\x12&\n" +
-	"\ftimestamp_ms\x18\x04 \x01(\x03H\x00R\vtimestampMs\x88\x01\x01B\x0f\n" +
-	"\r_timestamp_ms\"\xdd\x01\n" +
+	"\ftimestamp_ms\x18\x04 \x01(\x03H\x00R\vtimestampMs\x88\x01\x01\x12C\n" +
+	"\x0fisolation_level\x18\x05 \x01(\x0e2\x1a.tiercel.v1.IsolationLevelR\x0eisolationLevelB\x0f\n" +
+	"\r_timestamp_ms\"\xa7\x02\n" +
 	"\x13ListOffsetsResponse\x12(\n" +
 	"\x10log_start_offset\x18\x01 \x01(\x03R\x0elogStartOffset\x123\n" +
 	"\x16local_log_start_offset\x18\x02 \x01(\x03R\x13localLogStartOffset\x12$\n" +
 	"\x0elog_end_offset\x18\x03 \x01(\x03R\flogEndOffset\x12\x1b\n" +
 	"\x06offset\x18\x04 \x01(\x03H\x00R\x06offset\x88\x01\x01\x12\x19\n" +
-	"\btopic_id\x18\x05 \x01(\tR\atopicIdB\t\n" +
-	"\a_offset\"\\\n" +
+	"\btopic_id\x18\x05 \x01(\tR\atopicId\x121\n" +
+	"\x12last_stable_offset\x18\b \x01(\x03H\x01R\x10lastStableOffset\x88\x01\x01B\t\n" +
+	"\a_offsetB\x15\n" +
+	"\x13_last_stable_offset\"\\\n" +
 	"\vRollRequest\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x19\n" +
@@ -1268,7 +1436,11 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"Durability\x12\x1a\n" +
 	"\x16DURABILITY_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11DURABILITY_SYNCED\x10\x01\x12\x17\n" +
-	"\x13DURABILITY_BUFFERED\x10\x022\xb8\x03\n" +
+	"\x13DURABILITY_BUFFERED\x10\x02*{\n" +
+	"\x0eIsolationLevel\x12\x1f\n" +
+	"\x1bISOLATION_LEVEL_UNSPECIFIED\x10\x00\x12$\n" +
+	" ISOLATION_LEVEL_READ_UNCOMMITTED\x10\x01\x12\"\n" +
+	"\x1eISOLATION_LEVEL_READ_COMMITTED\x10\x022\xb8\x03\n" +
 	"\n" +
 	"LogService\x12?\n" +
 	"\x06Append\x12\x19.tiercel.v1.AppendRequest\x1a\x1a.tiercel.v1.AppendResponse\x12>\n" +
@@ -1290,50 +1462,55 @@ func file_tiercel_v1_log_service_proto_rawDescGZIP() []byte {
 	return file_tiercel_v1_log_service_proto_rawDescData
 }
 
-var file_tiercel_v1_log_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tiercel_v1_log_service_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_tiercel_v1_log_service_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_tiercel_v1_log_service_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_tiercel_v1_log_service_proto_goTypes = []any{
 	(Durability)(0),               // 0: tiercel.v1.Durability
-	(*RecordHeader)(nil),          // 1: tiercel.v1.RecordHeader
-	(*Record)(nil),                // 2: tiercel.v1.Record
-	(*AppendRequest)(nil),         // 3: tiercel.v1.AppendRequest
-	(*AppendResponse)(nil),        // 4: tiercel.v1.AppendResponse
-	(*FetchPartition)(nil),        // 5: tiercel.v1.FetchPartition
-	(*FetchRequest)(nil),          // 6: tiercel.v1.FetchRequest
-	(*PartitionError)(nil),        // 7: tiercel.v1.PartitionError
-	(*FetchResponse)(nil),         // 8: tiercel.v1.FetchResponse
-	(*ListOffsetsRequest)(nil),    // 9: tiercel.v1.ListOffsetsRequest
-	(*ListOffsetsResponse)(nil),   // 10: tiercel.v1.ListOffsetsResponse
-	(*RollRequest)(nil),           // 11: tiercel.v1.RollRequest
-	(*RollResponse)(nil),          // 12: tiercel.v1.RollResponse
-	(*DeleteRecordsRequest)(nil),  // 13: tiercel.v1.DeleteRecordsRequest
-	(*DeleteRecordsResponse)(nil), // 14: tiercel.v1.DeleteRecordsResponse
-	(*DeleteLogRequest)(nil),      // 15: tiercel.v1.DeleteLogRequest
-	(*DeleteLogResponse)(nil),     // 16: tiercel.v1.DeleteLogResponse
+	(IsolationLevel)(0),           // 1: tiercel.v1.IsolationLevel
+	(*RecordHeader)(nil),          // 2: tiercel.v1.RecordHeader
+	(*Record)(nil),                // 3: tiercel.v1.Record
+	(*AppendRequest)(nil),         // 4: tiercel.v1.AppendRequest
+	(*AppendResponse)(nil),        // 5: tiercel.v1.AppendResponse
+	(*FetchPartition)(nil),        // 6: tiercel.v1.FetchPartition
+	(*AbortedTransaction)(nil),    // 7: tiercel.v1.AbortedTransaction
+	(*FetchRequest)(nil),          // 8: tiercel.v1.FetchRequest
+	(*PartitionError)(nil),        // 9: tiercel.v1.PartitionError
+	(*FetchResponse)(nil),         // 10: tiercel.v1.FetchResponse
+	(*ListOffsetsRequest)(nil),    // 11: tiercel.v1.ListOffsetsRequest
+	(*ListOffsetsResponse)(nil),   // 12: tiercel.v1.ListOffsetsResponse
+	(*RollRequest)(nil),           // 13: tiercel.v1.RollRequest
+	(*RollResponse)(nil),          // 14: tiercel.v1.RollResponse
+	(*DeleteRecordsRequest)(nil),  // 15: tiercel.v1.DeleteRecordsRequest
+	(*DeleteRecordsResponse)(nil), // 16: tiercel.v1.DeleteRecordsResponse
+	(*DeleteLogRequest)(nil),      // 17: tiercel.v1.DeleteLogRequest
+	(*DeleteLogResponse)(nil),     // 18: tiercel.v1.DeleteLogResponse
 }
 var file_tiercel_v1_log_service_proto_depIdxs = []int32{
-	1,  // 0: tiercel.v1.Record.headers:type_name -> tiercel.v1.RecordHeader
-	2,  // 1: tiercel.v1.AppendRequest.records:type_name -> tiercel.v1.Record
+	2,  // 0: tiercel.v1.Record.headers:type_name -> tiercel.v1.RecordHeader
+	3,  // 1: tiercel.v1.AppendRequest.records:type_name -> tiercel.v1.Record
 	0,  // 2: tiercel.v1.AppendRequest.durability:type_name -> tiercel.v1.Durability
-	5,  // 3: tiercel.v1.FetchRequest.partitions:type_name -> tiercel.v1.FetchPartition
-	7,  // 4: tiercel.v1.FetchResponse.error:type_name -> tiercel.v1.PartitionError
-	3,  // 5: tiercel.v1.LogService.Append:input_type -> tiercel.v1.AppendRequest
-	6,  // 6: tiercel.v1.LogService.Fetch:input_type -> tiercel.v1.FetchRequest
-	9,  // 7: tiercel.v1.LogService.ListOffsets:input_type -> tiercel.v1.ListOffsetsRequest
-	11, // 8: tiercel.v1.LogService.Roll:input_type -> tiercel.v1.RollRequest
-	13, // 9: tiercel.v1.LogService.DeleteRecords:input_type -> tiercel.v1.DeleteRecordsRequest
-	15, // 10: tiercel.v1.LogService.DeleteLog:input_type -> tiercel.v1.DeleteLogRequest
-	4,  // 11: tiercel.v1.LogService.Append:output_type -> tiercel.v1.AppendResponse
-	8,  // 12: tiercel.v1.LogService.Fetch:output_type -> tiercel.v1.FetchResponse
-	10, // 13: tiercel.v1.LogService.ListOffsets:output_type -> tiercel.v1.ListOffsetsResponse
-	12, // 14: tiercel.v1.LogService.Roll:output_type -> tiercel.v1.RollResponse
-	14, // 15: tiercel.v1.LogService.DeleteRecords:output_type -> tiercel.v1.DeleteRecordsResponse
-	16, // 16: tiercel.v1.LogService.DeleteLog:output_type -> tiercel.v1.DeleteLogResponse
-	11, // [11:17] is the sub-list for method output_type
-	5,  // [5:11] is the sub-list for method input_type
-	5,  // [5:5] is the sub-list for extension type_name
-	5,  // [5:5] is the sub-list for extension extendee
-	0,  // [0:5] is the sub-list for field type_name
+	6,  // 3: tiercel.v1.FetchRequest.partitions:type_name -> tiercel.v1.FetchPartition
+	1,  // 4: tiercel.v1.FetchRequest.isolation_level:type_name -> tiercel.v1.IsolationLevel
+	9,  // 5: tiercel.v1.FetchResponse.error:type_name -> tiercel.v1.PartitionError
+	7,  // 6: tiercel.v1.FetchResponse.aborted_transactions:type_name -> tiercel.v1.AbortedTransaction
+	1,  // 7: tiercel.v1.ListOffsetsRequest.isolation_level:type_name -> tiercel.v1.IsolationLevel
+	4,  // 8: tiercel.v1.LogService.Append:input_type -> tiercel.v1.AppendRequest
+	8,  // 9: tiercel.v1.LogService.Fetch:input_type -> tiercel.v1.FetchRequest
+	11, // 10: tiercel.v1.LogService.ListOffsets:input_type -> tiercel.v1.ListOffsetsRequest
+	13, // 11: tiercel.v1.LogService.Roll:input_type -> tiercel.v1.RollRequest
+	15, // 12: tiercel.v1.LogService.DeleteRecords:input_type -> tiercel.v1.DeleteRecordsRequest
+	17, // 13: tiercel.v1.LogService.DeleteLog:input_type -> tiercel.v1.DeleteLogRequest
+	5,  // 14: tiercel.v1.LogService.Append:output_type -> tiercel.v1.AppendResponse
+	10, // 15: tiercel.v1.LogService.Fetch:output_type -> tiercel.v1.FetchResponse
+	12, // 16: tiercel.v1.LogService.ListOffsets:output_type -> tiercel.v1.ListOffsetsResponse
+	14, // 17: tiercel.v1.LogService.Roll:output_type -> tiercel.v1.RollResponse
+	16, // 18: tiercel.v1.LogService.DeleteRecords:output_type -> tiercel.v1.DeleteRecordsResponse
+	18, // 19: tiercel.v1.LogService.DeleteLog:output_type -> tiercel.v1.DeleteLogResponse
+	14, // [14:20] is the sub-list for method output_type
+	8,  // [8:14] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_tiercel_v1_log_service_proto_init() }
@@ -1344,16 +1521,17 @@ func file_tiercel_v1_log_service_proto_init() {
 	file_tiercel_v1_log_service_proto_msgTypes[0].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[1].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[2].OneofWrappers = []any{}
-	file_tiercel_v1_log_service_proto_msgTypes[5].OneofWrappers = []any{}
+	file_tiercel_v1_log_service_proto_msgTypes[6].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[8].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[9].OneofWrappers = []any{}
+	file_tiercel_v1_log_service_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tiercel_v1_log_service_proto_rawDesc), len(file_tiercel_v1_log_service_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   16,
+			NumEnums:      2,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

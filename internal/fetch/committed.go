@@ -1,0 +1,206 @@
+package fetch
+
+import (
+	"context"
+	"slices"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/txn"
+)
+
+// rememberedLogs is how many logs' open transactions are kept between fetches.
+const rememberedLogs = 20_000
+
+// stability is what is known of a log's open transactions. The log's lock guards it.
+type stability struct {
+	// history and segments identify what this was worked out from.
+	history  ids.History
+	segments [2]int64
+	// open has the first offset of each producer's transaction that is open before offset.
+	open   map[int64]int64
+	offset int64
+}
+
+// findStable sets a log's last stable offset: the first offset of the oldest transaction
+// that is open at its end, or else that end. Progress is kept if the caller gives up.
+func (r *Reader) findStable(ctx context.Context, l *log) error {
+	l.stable = l.Start // Nothing may be read if this fails.
+	unlock, err := r.logLocks.Lock(ctx, l.Partition)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	known, err := r.stabilityOf(ctx, *l)
+	if err != nil {
+		return err
+	}
+	for known.offset < l.End {
+		next, err := r.nextRun(ctx, *l, known)
+		if err != nil {
+			return err
+		}
+		next.Advance(known.open, known.offset)
+		known.offset = next.until
+	}
+	l.stable, l.settledBy = max(known.oldest(l.End), l.Start), known.offset
+	return nil
+}
+
+// oldest returns the lowest first offset of an open transaction, if that is below bound.
+func (s *stability) oldest(bound int64) int64 {
+	for _, first := range s.open {
+		bound = min(bound, first)
+	}
+	return bound
+}
+
+// stabilityOf starts again if the log may have changed other than by growing. A
+// broker's segments can be added and deleted anywhere, so any change of them counts.
+func (r *Reader) stabilityOf(ctx context.Context, l log) (*stability, error) {
+	var segments [2]int64
+	if !l.Hosted {
+		recorded, err := r.Tier.Catalog.Recorded(l.Partition, false)
+		if err != nil {
+			return nil, err
+		}
+		segments = [2]int64{recorded.Segments, recorded.Bytes}
+	}
+	known, ok := r.stabilities.Get(l.Partition)
+	// Nothing can end a transaction in a hosted log, but retention can remove all its records.
+	if ok && known.segments == segments && slices.Equal(known.history, l.History) && known.offset >= l.Start &&
+		(l.hosted == nil || known.oldest(l.End) >= l.Start) {
+		return known, nil
+	}
+	known = &stability{history: l.History, segments: segments, open: map[int64]int64{}, offset: l.Start}
+	if err := r.startFromSnapshot(ctx, l, known); err != nil {
+		return nil, err
+	}
+	r.stabilities.Add(l.Partition, known)
+	return known, nil
+}
+
+// startFromSnapshot skips to the end of the newest segment with a producer snapshot, which lists
+// every open transaction. It makes no request for segments that are known to have no transactions.
+func (r *Reader) startFromSnapshot(ctx context.Context, l log, known *stability) error {
+	var candidates []catalog.Place
+	for offset := l.Start; offset < l.localStart; {
+		place, ok, err := r.Tier.Catalog.Seek(l.View, offset)
+		if err != nil {
+			return err
+		} else if !ok {
+			break
+		}
+		if !place.NoTransactions && place.Until > place.Metadata.EndOffset && place.Until <= l.End {
+			candidates = append(candidates, catalog.Place{ID: place.ID, Until: place.Until})
+		}
+		offset = place.Until
+	}
+	for _, place := range slices.Backward(candidates) {
+		stored, err := r.openPlace(ctx, place)
+		if err != nil {
+			return err
+		}
+		indexed, err := r.kafkaIndexes(ctx, stored)
+		if err != nil {
+			return err
+		}
+		if indexed.Summary == nil {
+			continue
+		}
+		indexed.Advance(known.open, place.Until)
+		// Where the segment's own batches disagree with the snapshot, they are right.
+		if stored.Transactions != nil {
+			stored.Transactions.Advance(known.open, place.Until)
+		}
+		known.offset = place.Until
+		break
+	}
+	return nil
+}
+
+// nextRun returns the run at known.offset. It passes over a hole in the log only if
+// no transaction is open, since the hole may have held its marker.
+func (r *Reader) nextRun(ctx context.Context, l log, known *stability) (run, error) {
+	place, ok, err := r.Tier.Catalog.Seek(l.View, known.offset)
+	switch here := ok && place.From == known.offset; {
+	case err != nil:
+		return run{}, err
+	case here && place.NoTransactions:
+		return run{noTransactions, place.Until}, nil
+	case known.offset >= l.localStart:
+		return scanLocal(l, known.offset)
+	case !here && len(known.open) == 0:
+		if !ok {
+			place.From = l.localStart
+		}
+		return run{noTransactions, min(place.From, l.localStart)}, nil
+	}
+	return r.runAt(ctx, l, known.offset)
+}
+
+// abortedIn returns the aborted transactions that have some of the offsets from one up to
+// another, which are all stable. One that spans segments is listed once for each.
+func (r *Reader) abortedIn(ctx context.Context, l log, from, until int64) (aborted []txn.Aborted, _ error) {
+	for from < until {
+		here, err := r.runAt(ctx, l, from)
+		if err != nil {
+			return nil, err
+		}
+		for _, a := range here.Aborted {
+			if a.MarkerOffset >= from && a.FirstOffset < until {
+				aborted = append(aborted, a)
+			}
+		}
+		for _, open := range here.Open {
+			if open.FirstOffset >= until {
+				continue
+			}
+			abort, err := r.outcome(ctx, l, open, here.until)
+			if err != nil {
+				return nil, err
+			}
+			if abort != nil {
+				aborted = append(aborted, txn.Aborted{ProducerID: open.ProducerID, FirstOffset: open.FirstOffset, MarkerOffset: abort.MarkerOffset})
+			}
+		}
+		from = here.until
+	}
+	return aborted, nil
+}
+
+// outcome follows a transaction that is open before an offset. It returns nil for a commit.
+func (r *Reader) outcome(ctx context.Context, l log, open txn.Open, offset int64) (*txn.Aborted, error) {
+	for offset < l.settledBy {
+		next, err := r.runAt(ctx, l, offset)
+		if err != nil {
+			return nil, err
+		}
+		if ended, abort := next.Outcome(open.ProducerID, offset); ended {
+			return abort, nil
+		}
+		offset = next.until
+	}
+	return nil, errkind.Unavailable.Errorf("the transaction of producer %d at offset %d of %s has no marker, though a later snapshot has it closed",
+		open.ProducerID, open.FirstOffset, l.Partition)
+}
+
+// noteAborted adds to the next frame the aborted transactions in the offsets from one
+// up to another. Clients pair entries with markers, so each is given once.
+func (t *transfer) noteAborted(from, until int64) error {
+	if !t.ReadCommitted {
+		return nil
+	}
+	aborted, err := t.abortedIn(t.ctx, t.log, from, until)
+	for _, a := range aborted {
+		if !t.listed[a.MarkerOffset] {
+			if t.listed == nil {
+				t.listed = map[int64]bool{}
+			}
+			t.listed[a.MarkerOffset] = true
+			t.aborted = append(t.aborted, a)
+		}
+	}
+	return err
+}
