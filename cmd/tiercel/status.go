@@ -69,6 +69,9 @@ func printStatus(w io.Writer, s *pb.GetStatusResponse, copyQuota string, now tim
 	table.row("Store", describeStore(s.Store))
 	table.row("Tiering", describeTiering(s, copyQuota))
 	table.row("View", describeView(s.Store))
+	if s.KafkaListener != nil {
+		table.row("Kafka", describeListener(s.KafkaListener, now))
+	}
 
 	if len(s.Partitions) > 0 {
 		table.row()
@@ -142,6 +145,18 @@ func describeView(s *pb.StoreStatus) string {
 	}
 	if s.GetRefreshError() != "" {
 		text += "; listing it FAILS: " + s.RefreshError
+	}
+	return text
+}
+
+func describeListener(l *pb.KafkaListenerStatus, now time.Time) string {
+	text := "listening on " + l.Address
+	if l.AdvertisedAddress != l.Address {
+		text += " as " + l.AdvertisedAddress
+	}
+	text += "; " + counted(l.Connections, "connection")
+	if l.LastError != "" {
+		text += fmt.Sprintf("; last error %s ago: %s", humanDuration(now.UnixMilli()-l.LastErrorTimestampMs), l.LastError)
 	}
 	return text
 }

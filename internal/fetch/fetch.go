@@ -23,6 +23,8 @@ type Partition struct {
 	Offset int64
 	// MaxBytes is above 0.
 	MaxBytes int64
+	// EmptyIfAbsent reads a partition that does not exist as a log with no records.
+	EmptyIfAbsent bool
 }
 
 // Request is a fetch whose limits are all above 0.
@@ -34,6 +36,8 @@ type Request struct {
 	ReadCommitted bool
 	// Hurry, once closed, ends the wait.
 	Hurry <-chan struct{}
+	// Reserve, if set, is called once the wait is over, and may lower MaxBytes to what it returns.
+	Reserve func() int64
 }
 
 // Reply is one frame of a fetch.
@@ -53,6 +57,9 @@ type Reply struct {
 	Remote bool
 	// Segment is that segment, as far as it is known.
 	Segment ids.SegmentID
+	// Hosted is true for a log that some sidecar hosts. Epochs are the log's leader epochs.
+	Hosted bool
+	Epochs ids.History
 }
 
 // fetch is a fetch in progress.
@@ -116,6 +123,9 @@ func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) er
 		f.parts = append(f.parts, &part{Partition: p, index: i})
 	}
 	f.awaitData(ctx, &lookups)
+	if f.Reserve != nil {
+		f.MaxBytes = min(f.MaxBytes, f.Reserve())
+	}
 	f.readShares(ctx)
 	f.readLeftover(ctx)
 	return f.cut.Load(), context.Cause(ctx)
@@ -206,6 +216,7 @@ func (f *fetch) emit(p *part, frame *limit.Frame, remote bool) error {
 	reply := Reply{
 		Index: p.index, Frame: frame, NextOffset: p.Offset, LogStart: p.log.Start, LogEnd: p.log.End, LastStable: p.log.stable,
 		Aborted: p.aborted, Err: p.err, Remote: remote, Segment: ids.SegmentID{Partition: p.log.Partition, ID: p.segment},
+		Hosted: p.log.Hosted, Epochs: p.log.History,
 	}
 	p.aborted = nil
 	if err := f.send(reply); err != nil {

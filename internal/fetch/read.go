@@ -171,6 +171,14 @@ func (t *transfer) fromDisk() (bool, error) {
 		return false, err
 	}
 	defer r.Close()
+	// No batch is left, so the offsets up to the active segment are a gap.
+	if r.Size() == 0 && t.exempt {
+		segments := t.log.hosted.Local.Segments()
+		if n := len(segments); n > 0 && segments[n-1].BaseOffset > t.Offset {
+			t.Offset, t.answered = min(segments[n-1].BaseOffset, t.log.stable), false
+			return false, nil
+		}
+	}
 	// Appends since the log was opened may be in the range.
 	t.log.End = max(t.log.End, r.NextOffset())
 	if !t.ReadCommitted {

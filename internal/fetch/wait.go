@@ -54,6 +54,11 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 			found.part = p
 			found.err = errkind.Catch(func() (err error) {
 				found.log, err = f.openAt(ctx, wanted.Partition, wanted.Offset, f.ReadCommitted)
+				// A log that was found has a name, so this is not about one of its segments.
+				if wanted.EmptyIfAbsent && errkind.NotFound.Has(err) && found.log.Partition.Topic == "" {
+					found.log.Partition = wanted.Partition
+					return found.log.check(wanted.Offset)
+				}
 				return err
 			})
 			return found

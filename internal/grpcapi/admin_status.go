@@ -14,6 +14,8 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
+const hiddenCause = "the cause is shown to clients that may read every topic"
+
 // knownPartition is a partition in either tier.
 type knownPartition struct {
 	ids.Partition
@@ -37,13 +39,14 @@ func (s adminService) GetStatus(ctx context.Context, request *pb.GetStatusReques
 		reply.Store.ViewAgeMs = new(time.Since(tier.ViewTime).Milliseconds())
 	}
 	visible := readable(ctx)
+	reply.KafkaListener = s.kafkaStatus(visible(""))
 	// These errors can name any topic.
 	if visible("") {
 		reply.UnattributedError = errorText(s.Tier.Failure(ids.Partition{}))
 	} else {
 		for _, text := range []*string{&reply.Store.Error, &reply.Store.RefreshError} {
 			if *text != "" {
-				*text = "the cause is shown to clients that may read every topic"
+				*text = hiddenCause
 			}
 		}
 	}
@@ -66,6 +69,17 @@ func (s adminService) GetStatus(ctx context.Context, request *pb.GetStatusReques
 		reply.Partitions = append(reply.Partitions, s.partitionStatus(p))
 	}
 	return reply, err
+}
+
+func (s adminService) kafkaStatus(withCause bool) *pb.KafkaListenerStatus {
+	if s.KafkaStatus == nil {
+		return nil
+	}
+	status := s.KafkaStatus()
+	if status.LastError != "" && !withCause {
+		status.LastError = hiddenCause
+	}
+	return status
 }
 
 func (s adminService) knownPartitions(topic string) ([]knownPartition, error) {

@@ -9,7 +9,6 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/remote"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -20,8 +19,7 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 		return err
 	}
 	parsed.Hurry = callOf(ctx).hurry
-	var localBytes, remoteBytes int64
-	remoteReads := map[int]remote.Attempt{}
+	var tally fetch.Tally
 	cut, err := s.Reader.Fetch(ctx, parsed, func(reply fetch.Reply) error {
 		p := parsed.Partitions[reply.Index]
 		message := &pb.FetchResponse{
@@ -38,25 +36,11 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 			message.Error = &pb.PartitionError{Code: int32(failure.Code()), Message: failure.Message()}
 			s.logFailure("tiercel.v1.LogService/Fetch", failure)
 		}
-		var size int64
-		if reply.Frame != nil {
-			size = int64(len(reply.Frame.Data))
-		}
-		if reply.Remote {
-			remoteBytes += size
-			remoteReads[reply.Index] = remote.Attempt{
-				Operation: remote.Reading, Segment: reply.Segment, Bytes: remoteReads[reply.Index].Bytes + size, Err: reply.Err,
-			}
-		} else {
-			localBytes += size
-		}
+		tally.Add(reply)
 		return s.sendFrame(stream, message, batchesField, reply.Frame)
 	})
-	s.Metrics.Fetched(localBytes, remoteBytes)
-	for _, read := range remoteReads {
-		read.Err = unlessCanceled(ctx, read.Err)
-		s.Tier.Report(read)
-	}
+	s.Metrics.Fetched(tally.LocalBytes, tally.RemoteBytes)
+	tally.Report(ctx, s.Tier)
 	if cut && parsed.MaxBytes == serverMost {
 		s.Metrics.Capped()
 	}

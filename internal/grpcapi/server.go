@@ -45,6 +45,8 @@ type Options struct {
 	ReadableFormats map[string]int32
 	// Stopping ends when shutdown begins.
 	Stopping context.Context
+	// KafkaStatus describes the Kafka listener, and is nil without one.
+	KafkaStatus func() *pb.KafkaListenerStatus
 }
 
 // Server is the gRPC server of one sidecar.

@@ -10,43 +10,30 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/metrics"
 )
 
 // idleTimeout is Kafka's default for connections.max.idle.ms. Clients close a little sooner.
 const idleTimeout = 10 * time.Minute
 
-// reason says why the listener closed a connection. It is a label of a metric.
-type reason string
-
-const (
-	badRequest         reason = "bad_request"
-	unauthenticated    reason = "unauthenticated"
-	stalled            reason = "stalled"
-	tooManyConnections reason = "too_many_connections"
-	noMemory           reason = "no_memory"
-	internalError      reason = "internal_error"
-)
-
 // fault is an error that closes a connection, and that an operator should hear of.
 type fault struct {
 	error
-	reason reason
+	reason metrics.DropReason
 }
 
-func faultf(r reason, format string, args ...any) error {
-	return &fault{fmt.Errorf(format, args...), r}
+func faultf(reason metrics.DropReason, format string, args ...any) error {
+	return &fault{fmt.Errorf(format, args...), reason}
 }
 
 // dropped reports why a connection is being closed, unless the client simply left.
 func (s *Server) dropped(socket net.Conn, err error) {
 	if errkind.Internal.Has(err) {
-		err = &fault{err, internalError}
+		err = &fault{err, metrics.InternalError}
 	}
 	if f, ok := errors.AsType[*fault](err); ok {
-		s.Metrics.Dropped(string(f.reason))
-		s.warnings.Do(func() {
-			s.Log.Warn("closing a Kafka connection", "client", socket.RemoteAddr().String(), "error", f.error)
-		})
+		s.Metrics.Dropped(f.reason)
+		s.noteProblem("closing a Kafka connection", fmt.Errorf("client %s: %w", socket.RemoteAddr(), f.error))
 	}
 }
 
@@ -62,6 +49,8 @@ type connection struct {
 	// open ends when the client has gone.
 	open context.Context
 	gone context.CancelFunc
+
+	starved starved
 }
 
 func (s *Server) serve(socket net.Conn) {
@@ -101,7 +90,7 @@ func (c *connection) handshake() error {
 	ctx, cancel := context.WithTimeout(c.stopping, c.Settings.Config().ClientStallTimeout)
 	defer cancel()
 	if err := secured.HandshakeContext(ctx); err != nil {
-		return unlessLeft(err, faultf(unauthenticated, "the TLS handshake failed: %w", err))
+		return unlessLeft(err, faultf(metrics.Unauthenticated, "the TLS handshake failed: %w", err))
 	}
 	c.stream, c.tls = secured, new(secured.ConnectionState())
 	return nil

@@ -6,6 +6,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tiercel/tiercel/internal/auth"
+	"github.com/tiercel/tiercel/internal/metrics"
 )
 
 // api is one row of the table of requests.
@@ -39,13 +40,16 @@ type call struct {
 	// clientHost is an IP address.
 	clientHost string
 	rights     auth.Rights
+	// request is the name of its kind, such as Fetch.
+	request    string
+	connection *connection
 }
 
 func (c *connection) answer(r *request) error {
 	defer r.release()
 	rights, err := c.Guard.RightsOf(c.tls)
 	if err != nil {
-		return &fault{err, unauthenticated}
+		return &fault{err, metrics.Unauthenticated}
 	}
 	c.Metrics.Requested(r.api.key.Name())
 	if r.body == nil {
@@ -56,7 +60,8 @@ func (c *connection) answer(r *request) error {
 	if r.api.parks {
 		defer context.AfterFunc(c.stopping, cancel)()
 	}
-	reply, err := r.api.handle(c.Server, &call{ctx, r.clientID, c.host, rights}, r.body)
+	caller := &call{ctx: ctx, clientID: r.clientID, clientHost: c.host, rights: rights, request: r.api.key.Name(), connection: c}
+	reply, err := r.api.handle(c.Server, caller, r.body)
 	if err != nil || reply == nil {
 		return err
 	}

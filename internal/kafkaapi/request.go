@@ -14,13 +14,14 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/internal/metrics"
 )
 
 const (
 	// prefixBytes covers a frame's size, and the request's key, version and correlation id.
 	prefixBytes = 12
-	// maxRequestBytes has room for a fetch of the most partitions.
-	maxRequestBytes = 1 << 20
+	// maxRequestBytes has room for a fetch of the most partitions, and for what producers send by default.
+	maxRequestBytes = 1<<20 + 64<<10
 	// maxEntries bounds the topics, partitions and other list entries of one request, all together.
 	maxEntries = 20_000
 	// decodeFactor bounds the memory that one byte of a request decodes to. kmsg checks
@@ -61,7 +62,7 @@ func (c *connection) readRequest() (*request, error) {
 		return r, c.read(func() error { _, err := c.input.Discard(int(size)); return err })
 	}
 	if r.api.handle == nil || version < r.api.oldest || version > r.api.newest {
-		return nil, faultf(badRequest, "request %d (%s) of version %d is not supported", key, key.Name(), version)
+		return nil, faultf(metrics.BadRequest, "request %d (%s) of version %d is not supported", key, key.Name(), version)
 	}
 	r.body = key.Request()
 	r.body.SetVersion(version)
@@ -70,9 +71,9 @@ func (c *connection) readRequest() (*request, error) {
 
 func badSize(start []byte) error {
 	if start[0] == 0x16 && start[1] == 3 {
-		return faultf(badRequest, "the client uses TLS, and the listener does not: see tls.cert.file")
+		return faultf(metrics.BadRequest, "the client uses TLS, and the listener does not: see tls.cert.file")
 	}
-	return faultf(badRequest, "a frame starts with %q, which is not the size of a Kafka request of at most %d bytes",
+	return faultf(metrics.BadRequest, "a frame starts with %q, which is not the size of a Kafka request of at most %d bytes",
 		start, maxRequestBytes)
 }
 
@@ -109,7 +110,7 @@ func (c *connection) reserve(pool *limit.Pool, bytes int64) (release func(), err
 	}
 	release, err = pool.Reserve(c.stopping, bytes)
 	if errkind.Exhausted.Has(err) {
-		return nil, &fault{err, noMemory}
+		return nil, &fault{err, metrics.NoMemory}
 	}
 	return release, err
 }
@@ -125,10 +126,10 @@ func (r *request) decode(frame []byte) (entries int64, _ error) {
 	}
 	name := r.api.key.Name()
 	if !fields.Ok() || r.body.ReadFrom(fields.Src) != nil {
-		return 0, faultf(badRequest, "a %s request of version %d cannot be decoded", name, r.body.GetVersion())
+		return 0, faultf(metrics.BadRequest, "a %s request of version %d cannot be decoded", name, r.body.GetVersion())
 	}
 	if entries = countEntries(reflect.ValueOf(r.body).Elem()); entries > maxEntries {
-		return 0, faultf(badRequest, "a %s request has %d topics, partitions or other entries, and the limit is %d",
+		return 0, faultf(metrics.BadRequest, "a %s request has %d topics, partitions or other entries, and the limit is %d",
 			name, entries, maxEntries)
 	}
 	return entries, nil
@@ -166,9 +167,9 @@ func (c *connection) read(step func() error) error {
 	_ = c.stream.SetReadDeadline(time.Time{})
 	switch {
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return faultf(stalled, "the rest of a request did not come within %v", timeout)
+		return faultf(metrics.Stalled, "the rest of a request did not come within %v", timeout)
 	case err != nil && c.stopping.Err() == nil:
-		return faultf(badRequest, "a request was cut short: %w", err)
+		return faultf(metrics.BadRequest, "a request was cut short: %w", err)
 	}
 	return err
 }

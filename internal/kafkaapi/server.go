@@ -23,6 +23,7 @@ import (
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/metrics"
 	"github.com/tiercel/tiercel/internal/remote"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 )
 
 const (
@@ -47,6 +48,8 @@ type Options struct {
 	// Host and Port are the address that clients are told to connect to.
 	Host string
 	Port int32
+	// ClusterID names the cluster of one broker.
+	ClusterID string
 }
 
 // Server is a Kafka listener.
@@ -58,7 +61,11 @@ type Server struct {
 	stop, abort       context.CancelFunc
 	workers           sync.WaitGroup
 
+	directory   *catalog.Directory
 	connections atomic.Int64
+	// refusals counts the batches that were left out of replies for lack of memory.
+	refusals atomic.Int64
+	problem  atomic.Pointer[Problem]
 	// warnings keeps a faulty client from filling the log.
 	warnings rate.Sometimes
 }
@@ -66,6 +73,7 @@ type Server struct {
 // Start serves the listener's connections until Shutdown, which closes it.
 func Start(listener net.Listener, options Options) *Server {
 	s := &Server{Options: options, warnings: rate.Sometimes{First: 10, Interval: time.Second}}
+	s.directory = s.Tier.Catalog.NewDirectory(s.owns)
 	s.running, s.abort = context.WithCancel(context.Background())
 	s.stopping, s.stop = context.WithCancel(s.running)
 	context.AfterFunc(s.stopping, func() { _ = listener.Close() })
@@ -88,10 +96,10 @@ func (s *Server) accept(listener net.Listener) {
 		case errors.Is(err, net.ErrClosed):
 			return
 		case err != nil:
-			s.warnings.Do(func() { s.Log.Warn("cannot accept a Kafka connection", "error", err) })
+			s.noteProblem("cannot accept a Kafka connection", err)
 			time.Sleep(acceptPause)
 		case s.connections.Load() >= maxConnections:
-			s.dropped(socket, faultf(tooManyConnections, "the listener serves at most %d connections", maxConnections))
+			s.dropped(socket, faultf(metrics.TooManyConnections, "the listener serves at most %d connections", maxConnections))
 			_ = socket.Close()
 		default:
 			s.connections.Add(1)

@@ -29,6 +29,8 @@ type Budget struct {
 
 	// These count the bytes in use. Excess is the part of requests that is beyond their pools' sizes.
 	transferring, frames, requests, excess atomic.Int64
+	// overdraft is the part of replies that is beyond what they could reserve.
+	overdraft atomic.Int64
 }
 
 // NewBudget returns a budget of that many bytes.
@@ -74,5 +76,5 @@ func (b *Budget) TransferBytes() int64 { return b.half }
 
 // Used returns the bytes held now. It passes the budget while a request that is larger than its lane runs.
 func (b *Budget) Used() int64 {
-	return b.transferring.Load() + b.frames.Load() + b.requests.Load() + b.excess.Load()
+	return b.transferring.Load() + b.frames.Load() + b.requests.Load() + b.excess.Load() + b.overdraft.Load()
 }

@@ -1,12 +1,16 @@
 package sidecar
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"strconv"
+	"strings"
+	"sync"
 
 	"github.com/tiercel/tiercel/internal/auth"
 	"github.com/tiercel/tiercel/internal/kafkaapi"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 // serveKafka starts the Kafka listener, if kafka.listen asks for one.
@@ -22,13 +26,26 @@ func (s *sidecar) serveKafka(guard *auth.Guard) error {
 	s.onClose(func() error { _ = listener.Close(); return nil })
 	options := kafkaapi.Options{
 		Settings: s.settings, Logs: s.logs, Tier: s.tier, Reader: s.reader, Budget: s.budget, Guard: guard,
-		Log: s.log, Metrics: s.metrics.NewKafka(),
+		Log: s.log, Metrics: s.metrics.NewKafka(), ClusterID: s.id,
 	}
 	options.Host, options.Port = advertised(settings.Kafka.AdvertisedAddress, settings.Kafka.Listen, listener.Addr())
-	s.kafka = kafkaapi.Start(listener, options)
-	s.onClose(func() error { s.kafka.Shutdown(settings.ShutdownTimeout); return nil })
-	s.log.Info("listening for Kafka clients", "address", listener.Addr().String(),
-		"advertised", net.JoinHostPort(options.Host, strconv.Itoa(int(options.Port))))
+	server := kafkaapi.Start(listener, options)
+	// Waiting requests end when shutdown begins, and not only once gRPC's calls have.
+	shutDown := sync.OnceFunc(func() { server.Shutdown(settings.ShutdownTimeout) })
+	stopWatching := context.AfterFunc(s.stopping, shutDown)
+	s.onClose(func() error { stopWatching(); shutDown(); return nil })
+
+	address, told := listener.Addr().String(), net.JoinHostPort(options.Host, strconv.Itoa(int(options.Port)))
+	s.kafkaStatus = func() *pb.KafkaListenerStatus {
+		connections, problem := server.Status()
+		status := &pb.KafkaListenerStatus{Address: address, AdvertisedAddress: told, Connections: connections}
+		if problem != nil {
+			status.LastError = strings.ReplaceAll(strings.ToValidUTF8(problem.Err.Error(), "\ufffd"), "\n", "; ")
+			status.LastErrorTimestampMs = problem.At.UnixMilli()
+		}
+		return status
+	}
+	s.log.Info("listening for Kafka clients", "address", address, "advertised", told)
 	return nil
 }
 

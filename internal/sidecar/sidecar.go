@@ -19,7 +19,6 @@ import (
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
-	"github.com/tiercel/tiercel/internal/kafkaapi"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/metrics"
@@ -27,6 +26,7 @@ import (
 	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 var identityFormat = envelope.Format{Name: "sidecar identity", Version: 1, MaxBytes: 4096}
@@ -53,8 +53,8 @@ type sidecar struct {
 	tier     *remote.Tier
 	logs     *hosted.Logs
 	reader   *fetch.Reader
-	// kafka is nil unless kafka.listen is set.
-	kafka *kafkaapi.Server
+	// kafkaStatus is nil unless kafka.listen is set.
+	kafkaStatus func() *pb.KafkaListenerStatus
 
 	// stopping ends when shutdown begins.
 	stopping context.Context

@@ -64,6 +64,7 @@ type Catalog struct {
 
 	conditional atomic.Bool
 	viewTime    atomic.Pointer[time.Time]
+	directory   atomic.Pointer[Directory]
 
 	mu       sync.Mutex
 	checking *background.Result[struct{}]

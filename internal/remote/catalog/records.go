@@ -90,6 +90,9 @@ func (c *Catalog) Move(next metadata.Segment) error {
 	if c.options.Writer != nil {
 		c.options.Writer.RecordChanged(id)
 	}
+	if next.Metadata.State == metadata.CopyFinished {
+		c.directory.Load().noteSegment(id.Partition)
+	}
 	c.noteUnreadable(id, nil)
 	return nil
 }

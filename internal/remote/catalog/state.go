@@ -54,6 +54,7 @@ func (c *Catalog) CheckState(ctx context.Context, name ids.Partition, number int
 // WriteState adds a state to the series. After ErrConflict, or any other error,
 // ReadState tells whether it was written.
 func (c *Catalog) WriteState(ctx context.Context, name ids.Partition, state *LogState) error {
+	defer c.directory.Load().noteState(name, state)
 	return c.add(ctx, statesOf(name), state.Number, StateFormat, state)
 }
 

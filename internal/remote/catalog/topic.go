@@ -40,6 +40,7 @@ func (c *Catalog) ReadTopic(ctx context.Context, topic string) (record logstate.
 
 // WriteTopic adds a record to a topic's series, or fails with ErrConflict.
 func (c *Catalog) WriteTopic(ctx context.Context, topic string, record logstate.Topic) error {
+	defer c.directory.Load().Doubt(topic, func(Layout) bool { return false })
 	return c.add(ctx, recordsOf(topic), record.Number, TopicFormat, record)
 }
 

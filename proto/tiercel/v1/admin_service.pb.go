@@ -1282,8 +1282,10 @@ type GetStatusResponse struct {
 	// The last failed copy and read whose partition is unknown, as when the
 	// caller lacks the right to call.
 	UnattributedError string `protobuf:"bytes,8,opt,name=unattributed_error,json=unattributedError,proto3" json:"unattributed_error,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Not set unless kafka.listen is.
+	KafkaListener *KafkaListenerStatus `protobuf:"bytes,9,opt,name=kafka_listener,json=kafkaListener,proto3" json:"kafka_listener,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -1372,6 +1374,96 @@ func (x *GetStatusResponse) GetUnattributedError() string {
 	return ""
 }
 
+func (x *GetStatusResponse) GetKafkaListener() *KafkaListenerStatus {
+	if x != nil {
+		return x.KafkaListener
+	}
+	return nil
+}
+
+// The listener for Kafka clients.
+type KafkaListenerStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The address that it listens on.
+	Address string `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// The address that clients are told to connect to.
+	AdvertisedAddress string `protobuf:"bytes,2,opt,name=advertised_address,json=advertisedAddress,proto3" json:"advertised_address,omitempty"`
+	// Open connections.
+	Connections int64 `protobuf:"varint,3,opt,name=connections,proto3" json:"connections,omitempty"`
+	// The last request that met damage or an outage, or the last fault for which a
+	// connection was closed. Empty if there has been none.
+	LastError string `protobuf:"bytes,4,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	// When that was, in Unix milliseconds.
+	LastErrorTimestampMs int64 `protobuf:"varint,5,opt,name=last_error_timestamp_ms,json=lastErrorTimestampMs,proto3" json:"last_error_timestamp_ms,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *KafkaListenerStatus) Reset() {
+	*x = KafkaListenerStatus{}
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KafkaListenerStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KafkaListenerStatus) ProtoMessage() {}
+
+func (x *KafkaListenerStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KafkaListenerStatus.ProtoReflect.Descriptor instead.
+func (*KafkaListenerStatus) Descriptor() ([]byte, []int) {
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *KafkaListenerStatus) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *KafkaListenerStatus) GetAdvertisedAddress() string {
+	if x != nil {
+		return x.AdvertisedAddress
+	}
+	return ""
+}
+
+func (x *KafkaListenerStatus) GetConnections() int64 {
+	if x != nil {
+		return x.Connections
+	}
+	return 0
+}
+
+func (x *KafkaListenerStatus) GetLastError() string {
+	if x != nil {
+		return x.LastError
+	}
+	return ""
+}
+
+func (x *KafkaListenerStatus) GetLastErrorTimestampMs() int64 {
+	if x != nil {
+		return x.LastErrorTimestampMs
+	}
+	return 0
+}
+
 // A log to adopt.
 type AdoptLogRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1387,7 +1479,7 @@ type AdoptLogRequest struct {
 
 func (x *AdoptLogRequest) Reset() {
 	*x = AdoptLogRequest{}
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1399,7 +1491,7 @@ func (x *AdoptLogRequest) String() string {
 func (*AdoptLogRequest) ProtoMessage() {}
 
 func (x *AdoptLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1412,7 +1504,7 @@ func (x *AdoptLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptLogRequest.ProtoReflect.Descriptor instead.
 func (*AdoptLogRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{16}
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *AdoptLogRequest) GetTopic() string {
@@ -1449,7 +1541,7 @@ type AdoptLogResponse struct {
 
 func (x *AdoptLogResponse) Reset() {
 	*x = AdoptLogResponse{}
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1461,7 +1553,7 @@ func (x *AdoptLogResponse) String() string {
 func (*AdoptLogResponse) ProtoMessage() {}
 
 func (x *AdoptLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1474,7 +1566,7 @@ func (x *AdoptLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptLogResponse.ProtoReflect.Descriptor instead.
 func (*AdoptLogResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{17}
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *AdoptLogResponse) GetLogStartOffset() int64 {
@@ -1606,7 +1698,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"bytes_done\x18\x02 \x01(\x03R\tbytesDone\x12\x1f\n" +
 	"\vbytes_total\x18\x03 \x01(\x03R\n" +
 	"bytesTotal\x120\n" +
-	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xe2\x03\n" +
+	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xaa\x04\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12]\n" +
 	"\x10readable_formats\x18\x02 \x03(\v22.tiercel.v1.GetStatusResponse.ReadableFormatsEntryR\x0freadableFormats\x12-\n" +
@@ -1618,10 +1710,18 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x06 \x01(\tR\rnextPageToken\x12\x1d\n" +
 	"\n" +
 	"sidecar_id\x18\a \x01(\tR\tsidecarId\x12-\n" +
-	"\x12unattributed_error\x18\b \x01(\tR\x11unattributedError\x1aB\n" +
+	"\x12unattributed_error\x18\b \x01(\tR\x11unattributedError\x12F\n" +
+	"\x0ekafka_listener\x18\t \x01(\v2\x1f.tiercel.v1.KafkaListenerStatusR\rkafkaListener\x1aB\n" +
 	"\x14ReadableFormatsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"`\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\xd6\x01\n" +
+	"\x13KafkaListenerStatus\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12-\n" +
+	"\x12advertised_address\x18\x02 \x01(\tR\x11advertisedAddress\x12 \n" +
+	"\vconnections\x18\x03 \x01(\x03R\vconnections\x12\x1d\n" +
+	"\n" +
+	"last_error\x18\x04 \x01(\tR\tlastError\x125\n" +
+	"\x17last_error_timestamp_ms\x18\x05 \x01(\x03R\x14lastErrorTimestampMs\"`\n" +
 	"\x0fAdoptLogRequest\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x19\n" +
@@ -1655,7 +1755,7 @@ func file_tiercel_v1_admin_service_proto_rawDescGZIP() []byte {
 }
 
 var file_tiercel_v1_admin_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tiercel_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_tiercel_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_tiercel_v1_admin_service_proto_goTypes = []any{
 	(ConfigSource)(0),               // 0: tiercel.v1.ConfigSource
 	(*ConfigSynonym)(nil),           // 1: tiercel.v1.ConfigSynonym
@@ -1674,43 +1774,45 @@ var file_tiercel_v1_admin_service_proto_goTypes = []any{
 	(*PartitionStatus)(nil),         // 14: tiercel.v1.PartitionStatus
 	(*CopyStatus)(nil),              // 15: tiercel.v1.CopyStatus
 	(*GetStatusResponse)(nil),       // 16: tiercel.v1.GetStatusResponse
-	(*AdoptLogRequest)(nil),         // 17: tiercel.v1.AdoptLogRequest
-	(*AdoptLogResponse)(nil),        // 18: tiercel.v1.AdoptLogResponse
-	nil,                             // 19: tiercel.v1.AlterConfigsRequest.SetEntry
-	nil,                             // 20: tiercel.v1.GetStatusResponse.ReadableFormatsEntry
-	(IndexType)(0),                  // 21: tiercel.v1.IndexType
-	(*RemoteLogSegmentId)(nil),      // 22: tiercel.v1.RemoteLogSegmentId
+	(*KafkaListenerStatus)(nil),     // 17: tiercel.v1.KafkaListenerStatus
+	(*AdoptLogRequest)(nil),         // 18: tiercel.v1.AdoptLogRequest
+	(*AdoptLogResponse)(nil),        // 19: tiercel.v1.AdoptLogResponse
+	nil,                             // 20: tiercel.v1.AlterConfigsRequest.SetEntry
+	nil,                             // 21: tiercel.v1.GetStatusResponse.ReadableFormatsEntry
+	(IndexType)(0),                  // 22: tiercel.v1.IndexType
+	(*RemoteLogSegmentId)(nil),      // 23: tiercel.v1.RemoteLogSegmentId
 }
 var file_tiercel_v1_admin_service_proto_depIdxs = []int32{
 	0,  // 0: tiercel.v1.ConfigSynonym.source:type_name -> tiercel.v1.ConfigSource
 	0,  // 1: tiercel.v1.ConfigEntry.source:type_name -> tiercel.v1.ConfigSource
 	1,  // 2: tiercel.v1.ConfigEntry.synonyms:type_name -> tiercel.v1.ConfigSynonym
 	2,  // 3: tiercel.v1.DescribeConfigsResponse.configs:type_name -> tiercel.v1.ConfigEntry
-	19, // 4: tiercel.v1.AlterConfigsRequest.set:type_name -> tiercel.v1.AlterConfigsRequest.SetEntry
-	21, // 5: tiercel.v1.LocalSegment.index_type:type_name -> tiercel.v1.IndexType
+	20, // 4: tiercel.v1.AlterConfigsRequest.set:type_name -> tiercel.v1.AlterConfigsRequest.SetEntry
+	22, // 5: tiercel.v1.LocalSegment.index_type:type_name -> tiercel.v1.IndexType
 	8,  // 6: tiercel.v1.LogDirPartition.segments:type_name -> tiercel.v1.LocalSegment
 	9,  // 7: tiercel.v1.LogDir.partitions:type_name -> tiercel.v1.LogDirPartition
 	10, // 8: tiercel.v1.DescribeLogDirsResponse.log_dirs:type_name -> tiercel.v1.LogDir
-	22, // 9: tiercel.v1.CopyStatus.segment_id:type_name -> tiercel.v1.RemoteLogSegmentId
-	20, // 10: tiercel.v1.GetStatusResponse.readable_formats:type_name -> tiercel.v1.GetStatusResponse.ReadableFormatsEntry
+	23, // 9: tiercel.v1.CopyStatus.segment_id:type_name -> tiercel.v1.RemoteLogSegmentId
+	21, // 10: tiercel.v1.GetStatusResponse.readable_formats:type_name -> tiercel.v1.GetStatusResponse.ReadableFormatsEntry
 	13, // 11: tiercel.v1.GetStatusResponse.store:type_name -> tiercel.v1.StoreStatus
 	14, // 12: tiercel.v1.GetStatusResponse.partitions:type_name -> tiercel.v1.PartitionStatus
 	15, // 13: tiercel.v1.GetStatusResponse.copies:type_name -> tiercel.v1.CopyStatus
-	3,  // 14: tiercel.v1.AdminService.DescribeConfigs:input_type -> tiercel.v1.DescribeConfigsRequest
-	5,  // 15: tiercel.v1.AdminService.AlterConfigs:input_type -> tiercel.v1.AlterConfigsRequest
-	7,  // 16: tiercel.v1.AdminService.DescribeLogDirs:input_type -> tiercel.v1.DescribeLogDirsRequest
-	12, // 17: tiercel.v1.AdminService.GetStatus:input_type -> tiercel.v1.GetStatusRequest
-	17, // 18: tiercel.v1.AdminService.AdoptLog:input_type -> tiercel.v1.AdoptLogRequest
-	4,  // 19: tiercel.v1.AdminService.DescribeConfigs:output_type -> tiercel.v1.DescribeConfigsResponse
-	6,  // 20: tiercel.v1.AdminService.AlterConfigs:output_type -> tiercel.v1.AlterConfigsResponse
-	11, // 21: tiercel.v1.AdminService.DescribeLogDirs:output_type -> tiercel.v1.DescribeLogDirsResponse
-	16, // 22: tiercel.v1.AdminService.GetStatus:output_type -> tiercel.v1.GetStatusResponse
-	18, // 23: tiercel.v1.AdminService.AdoptLog:output_type -> tiercel.v1.AdoptLogResponse
-	19, // [19:24] is the sub-list for method output_type
-	14, // [14:19] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	17, // 14: tiercel.v1.GetStatusResponse.kafka_listener:type_name -> tiercel.v1.KafkaListenerStatus
+	3,  // 15: tiercel.v1.AdminService.DescribeConfigs:input_type -> tiercel.v1.DescribeConfigsRequest
+	5,  // 16: tiercel.v1.AdminService.AlterConfigs:input_type -> tiercel.v1.AlterConfigsRequest
+	7,  // 17: tiercel.v1.AdminService.DescribeLogDirs:input_type -> tiercel.v1.DescribeLogDirsRequest
+	12, // 18: tiercel.v1.AdminService.GetStatus:input_type -> tiercel.v1.GetStatusRequest
+	18, // 19: tiercel.v1.AdminService.AdoptLog:input_type -> tiercel.v1.AdoptLogRequest
+	4,  // 20: tiercel.v1.AdminService.DescribeConfigs:output_type -> tiercel.v1.DescribeConfigsResponse
+	6,  // 21: tiercel.v1.AdminService.AlterConfigs:output_type -> tiercel.v1.AlterConfigsResponse
+	11, // 22: tiercel.v1.AdminService.DescribeLogDirs:output_type -> tiercel.v1.DescribeLogDirsResponse
+	16, // 23: tiercel.v1.AdminService.GetStatus:output_type -> tiercel.v1.GetStatusResponse
+	19, // 24: tiercel.v1.AdminService.AdoptLog:output_type -> tiercel.v1.AdoptLogResponse
+	20, // [20:25] is the sub-list for method output_type
+	15, // [15:20] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_tiercel_v1_admin_service_proto_init() }
@@ -1727,7 +1829,7 @@ func file_tiercel_v1_admin_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tiercel_v1_admin_service_proto_rawDesc), len(file_tiercel_v1_admin_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
