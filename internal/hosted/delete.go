@@ -68,7 +68,10 @@ func (ls *Logs) Delete(ctx context.Context, p ids.Partition) error {
 // delete writes the state that ends the log. The caller holds the log's lock.
 func (l *Log) delete(ctx context.Context) error {
 	c := *l.claim.Load()
-	if end := l.local.Offsets().End; c.damage == nil && end != c.DeleteEnd {
+	end := l.local.Offsets().End
+	// Unless they are synced, a power loss could give the offsets before DeleteEnd to later appends.
+	synced := l.local.Sync() == nil
+	if synced && c.damage == nil && end != c.DeleteEnd {
 		c.DeleteEnd = end
 		if err := l.saveClaim(c.Claim); err != nil {
 			return err
@@ -89,7 +92,8 @@ func (l *Log) finishDelete(ctx context.Context) error {
 	}
 	ls.Log.Info("hosted log deleted", "partition", p.String())
 	if err := ls.endTopic(ctx, p.Topic); err != nil {
-		return err
+		ls.Log.Warn("the topic's record is left as it is, so a new topic of this name keeps its identity",
+			"topic", p.Topic, "error", err)
 	}
 	if err := ls.forgetSettings(p); err != nil {
 		return err

@@ -108,10 +108,11 @@ func (ls *Logs) joinTopic(ctx context.Context, p ids.Partition, t logstate.Topic
 	return t.ID, errkind.Unavailable.Errorf("other sidecars keep changing topic %s", p.Topic)
 }
 
-// learnIdentity joins a log to its topic if an earlier release wrote its state, or
-// if its directory was put here by hand.
+// learnIdentity makes a log's state agree with its topic's record, once. The state
+// has no identity if an earlier release wrote it, or if the directory was put here
+// by hand. It has an old one if the topic was deleted while the log was created.
 func (l *Log) learnIdentity(ctx context.Context) error {
-	if !l.state().Identity.IsZero() || l.gone() {
+	if c := l.claim.Load(); c.Joined && !c.State.Identity.IsZero() || l.gone() {
 		return nil
 	}
 	t, err := l.logs.topicFor(ctx, l.Partition)
@@ -122,9 +123,17 @@ func (l *Log) learnIdentity(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return l.lockAndChange(ctx, func(s logstate.State) logstate.State {
-		s.Identity = id
-		return s
+	return l.withLock(ctx, func(ctx context.Context) error {
+		err := l.change(ctx, func(s logstate.State) logstate.State {
+			s.Identity = id
+			return s
+		})
+		if err != nil {
+			return err
+		}
+		c := l.claim.Load().Claim
+		c.Joined = true
+		return l.saveClaim(c)
 	})
 }
 
@@ -140,10 +149,7 @@ func (ls *Logs) endTopic(ctx context.Context, name string) error {
 	}
 	defer unlock()
 	t, err := ls.catalog.ReadTopic(ctx, name)
-	if catalog.Unusable(err) {
-		ls.Log.Warn("a topic's record is left as it is", "topic", name, "error", err)
-		return nil
-	} else if err != nil || !t.Exists() {
+	if err != nil || !t.Exists() {
 		return err
 	}
 	if hasLogs, err := ls.catalog.HasLogs(ctx, name); err != nil || hasLogs {
