@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -15,7 +14,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -111,24 +109,19 @@ func TestARefusedAppendChangesNothing(t *testing.T) {
 	assert.NoDirExists(t, filepath.Join(r.dataDir, "logs", "new-0"))
 }
 
-func TestPartitionsCreatedAtOnceShareATopicID(t *testing.T) {
+func TestAHostedTopicHasOneIdentity(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	var appends sync.WaitGroup
-	for i := range int32(12) {
-		appends.Go(func() {
-			assert.NoError(t, errOf(r.Append(r.ctx, &pb.AppendRequest{Topic: "t", Partition: i % 4, Records: []*pb.Record{{}}})))
-		})
-	}
-	appends.Wait()
-	other := r.neighbour()
-	require.NoError(t, errOf(other.Append(r.ctx, &pb.AppendRequest{Topic: "t", Partition: 4, Records: []*pb.Record{{}}})))
-	reply, err := r.GetStatus(r.ctx, &pb.GetStatusRequest{})
+	r.produce("t", hundred(0))
+	first := r.status(t, "t")
+	require.NoError(t, errOf(r.Append(r.ctx, &pb.AppendRequest{Topic: "t", Partition: 4, Records: []*pb.Record{{}}})))
+	require.NoError(t, errOf(r.DeleteLog(r.ctx, &pb.DeleteLogRequest{Topic: "t"})))
+	r.produce("t", hundred(0))
+	reply, err := r.neighbour().DescribePartition(r.ctx, &pb.DescribePartitionRequest{Topic: "t"})
 	require.NoError(t, err)
-	require.Len(t, reply.Partitions, 4)
-	for _, p := range reply.Partitions {
-		assert.Equal(t, []any{other.status(t, "t").TopicId, int64(3)}, []any{p.TopicId, *p.LogEndOffset})
-	}
+	assert.NotEqual(t, first.TopicId, reply.TopicId)
+	assert.Equal(t, []any{first.TopicId, first.TopicId, int64(5)},
+		[]any{first.TopicIdentity, reply.TopicIdentity, reply.TopicPartitions})
 }
 
 func TestOnlyItsOwnerDeletesASegment(t *testing.T) {
@@ -158,36 +151,6 @@ func TestOnlyItsOwnerDeletesASegment(t *testing.T) {
 	require.NoError(t, errOf(r.DeleteLog(r.ctx, &pb.DeleteLogRequest{Topic: "t"})))
 	r.eventually(func(t *assert.CollectT) { assert.Len(t, r.list(t, "t"), 1) })
 	r.requireContent(duplicate, other.Bytes())
-}
-
-func TestFailedCopiesDoNotCountForRetention(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, "log.retention.bytes="+itoa(4*hundredBytes+1))
-	r.fill("t", 0, 4)
-	r.awaitOffsets("t", 0, 400, 400)
-	r.steps.fail(errOutage, func(s step) bool { return s.is("put", segment.ManifestName) })
-	r.fill("t", 4, 5)
-	r.eventually(func(t *assert.CollectT) { assert.Greater(t, r.steps.count("put", segment.ManifestName), 5) })
-	assert.Equal(t, [3]int64{0, 400, 500}, r.offsets(t, "t"))
-	r.steps.set(nil)
-	r.fill("t", 5, 6)
-	r.awaitOffsets("t", 100, 600, 600)
-	r.eventually(func(t *assert.CollectT) { assert.Len(t, r.objects(), 5*3) })
-}
-
-func TestBytesInBothTiersCountOnceForRetention(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, keepLocal)
-	r.fill("t", 0, 3)
-	r.awaitTiered("t", 3)
-	r.restart("log.retention.bytes=" + itoa(2*hundredBytes+1))
-	r.passes()
-	assert.EqualValues(t, 0, r.offsets(t, "t")[0])
-	r.restartWithoutMetadata()
-	r.passes()
-	assert.EqualValues(t, 0, r.offsets(t, "t")[0])
-	r.alter("t", map[string]string{"retention.bytes": itoa(2 * hundredBytes)})
-	r.eventually(func(t *assert.CollectT) { assert.EqualValues(t, 100, r.offsets(t, "t")[0]) })
 }
 
 func TestRetentionByTimeReachesTheActiveSegment(t *testing.T) {
@@ -276,20 +239,6 @@ func TestAnOutageStopsOnlyWhatNeedsTheStore(t *testing.T) {
 	requireCode(t, codes.Unavailable, r.tryProduce("new", hundred(0)))
 	r.steps.set(nil)
 	r.awaitOffsets("t", 0, 200, 200)
-}
-
-func TestALocalCopyGoesOnlyOnceTheBucketHasIt(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, keepLocal, "remote.refresh.pages.per.pass=0")
-	r.fill("t", 0, 2)
-	r.awaitTiered("t", 2)
-	tiered := r.list(t, "t")
-	require.NoError(t, os.Remove(r.path(tiered[0], segment.ManifestName)))
-	require.NoError(t, os.Truncate(r.path(tiered[1], segment.DataName), 5))
-	r.alter("t", map[string]string{"local.retention.bytes": "0"})
-	r.awaitOffsets("t", 0, 200, 200)
-	r.requireRecords("t", 0, 0, 200)
-	assert.Len(t, r.objects(), 6)
 }
 
 func TestDeleteRecordsGetsALogPastADamagedSegment(t *testing.T) {

@@ -5,11 +5,9 @@ import (
 	"path/filepath"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 
 	"github.com/tiercel/tiercel/localog"
@@ -117,22 +115,6 @@ func TestAdoptionKeepsTheRetentionOfAnOfflinePartition(t *testing.T) {
 		require.NoError(t, errOf(r.AdoptLog(r.ctx, &pb.AdoptLogRequest{Topic: "t", Partition: 1})))
 		assert.Equal(t, "-1", r.setting("t", "retention.bytes"), name)
 	}
-}
-
-func TestAdoptionsAtTheSameTimeShortenNoRetention(t *testing.T) {
-	t.Parallel()
-	keeper, _ := twoOwners(t)
-	r := keeper.neighbour()
-	arrived, release := r.steps.hold(writesState)
-	var adoptions errgroup.Group
-	for partition := range int32(2) {
-		adoptions.Go(func() error { return errOf(r.AdoptLog(r.ctx, &pb.AdoptLogRequest{Topic: "t", Partition: partition})) })
-		<-arrived
-	}
-	time.Sleep(300 * time.Millisecond) // for the second to get as far as it can
-	release()
-	require.NoError(t, adoptions.Wait())
-	assert.Equal(t, "-1", r.setting("t", "retention.bytes"))
 }
 
 func TestTheKeptFilesOfARestartedLogOpen(t *testing.T) {

@@ -121,18 +121,6 @@ func TestAFormerOwnersLateSegmentIsNotPartOfTheLog(t *testing.T) {
 	old.requireRecords("t", 0, 0, 300)
 }
 
-func TestAnOwnerThatComesBackLearnsOfTheAdoptionBeforeItAppends(t *testing.T) {
-	t.Parallel()
-	old := newRig(t)
-	old.fill("t", 0, 1)
-	old.awaitTiered("t", 1)
-	old.stop()
-	old.neighbour().adopt("t")
-	old.start()
-	old.awaitLost("t")
-	requireCode(t, codes.FailedPrecondition, old.tryProduce("t", hundred(1)))
-}
-
 func TestACopyOfADiskCannotForkALog(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)

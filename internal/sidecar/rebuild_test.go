@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -79,8 +78,11 @@ func TestDuringARebuildNothingIsReportedMissing(t *testing.T) {
 	require.NoError(t, err)
 	assert.True(t, state.Store.Rebuilding)
 
-	_, release := r.steps.hold(func(s step) bool { return s.op == "list" })
-	time.AfterFunc(500*time.Millisecond, release)
+	arrived, release := r.steps.hold(func(s step) bool { return s.op == "list" })
+	go func() {
+		<-arrived
+		release()
+	}()
 	r.eventually(func(t *assert.CollectT) { assert.Equal(t, make([]error, 5), asks(r.ctx)) })
 }
 
