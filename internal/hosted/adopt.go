@@ -70,7 +70,8 @@ func (ls *Logs) takeOver(ctx context.Context, p ids.Partition, state *logstate.S
 	if err := ls.remove(p.Name()); err != nil {
 		return nil, err
 	}
-	l, err := ls.createLocal(p, localog.Origin{TopicID: state.TopicID, FirstOffset: end, StartOffset: state.StartOffset})
+	origin := localog.Origin{TopicID: state.TopicID, FirstOffset: end, StartOffset: state.StartOffset}
+	l, err := ls.createLocal(p, origin)
 	if err != nil {
 		return nil, err
 	}

@@ -27,8 +27,9 @@ func (ls *Logs) create(ctx context.Context, p ids.Partition, firstAppend func(*L
 		return nil, err
 	}
 	if before.Live() {
-		return nil, errkind.Precondition.Errorf("%s is hosted by sidecar %.40q, or by a disk that this one no longer has; "+
-			"`tiercel adopt` takes it over, and gives up its records that were never tiered", p, before.Owner)
+		return nil, errkind.Precondition.Errorf("%s is hosted by sidecar %.40q, or by a disk that this one "+
+			"no longer has; `tiercel adopt` takes it over, and gives up its records that were never tiered",
+			p, before.Owner)
 	}
 	if before.HasDeleted(p.TopicID) {
 		return nil, errkind.Precondition.Errorf("%s with topic_id %s has been deleted", p, p.TopicID)

@@ -83,7 +83,8 @@ func Open(options Options) (_ *Logs, err error) {
 		return nil, err
 	}
 	ls.catalog, ls.remote = options.Tier.Catalog, tier{options.Tier, options.Tier.Catalog, settings.BrokerID}
-	ls.disk, ls.files, ls.lock = logDirs{ls.manager, options.Log}, durable.Disk, new(background.Locks[ids.Partition]).Lock
+	ls.disk, ls.files = logDirs{ls.manager, options.Log}, durable.Disk
+	ls.lock = new(background.Locks[ids.Partition]).Lock
 	ls.recoverLogs()
 	options.Settings.OnChange(ls.applySettings)
 	return ls, nil

@@ -298,7 +298,9 @@ func (r modelRemote) verifySource(_ context.Context, info localog.SegmentInfo) e
 	return err
 }
 
-func (r modelRemote) upload(_ context.Context, id ids.SegmentID, info localog.SegmentInfo, want logstate.Summary) error {
+func (r modelRemote) upload(
+	_ context.Context, id ids.SegmentID, info localog.SegmentInfo, want logstate.Summary,
+) error {
 	local, err := r.source(info)
 	if err != nil {
 		return err

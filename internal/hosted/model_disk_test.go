@@ -142,7 +142,8 @@ func (l *modelLog) clone() *modelLog {
 }
 
 func (l *modelLog) has(r record) bool {
-	return l != nil && slices.ContainsFunc(l.segments, func(s *localSegment) bool { return slices.Contains(s.records, r) })
+	holds := func(s *localSegment) bool { return slices.Contains(s.records, r) }
+	return l != nil && slices.ContainsFunc(l.segments, holds)
 }
 
 func (l *modelLog) active() *localSegment { return l.segments[len(l.segments)-1] }

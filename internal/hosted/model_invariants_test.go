@@ -108,8 +108,9 @@ func (w *world) checkIdentity() {
 	topic, err := w.catalog.Topic(context.Background(), "t")
 	for _, n := range w.nodes {
 		for _, l := range n.logs.All() {
-			if s := w.bucket.newest[l.Partition.Number]; l.state() != nil && s != nil && l.state().WriteID == s.WriteID &&
-				(err != nil || s.Identity != topic.ID || int64(l.Partition.Number) >= topic.Partitions) {
+			s := w.bucket.newest[l.Partition.Number]
+			owner := l.state() != nil && s != nil && l.state().WriteID == s.WriteID
+			if owner && (err != nil || s.Identity != topic.ID || int64(l.Partition.Number) >= topic.Partitions) {
 				w.violate("%s has identity %s, and its topic is %+v: %v", l.Partition, s.Identity, topic, err)
 			}
 		}
@@ -208,7 +209,10 @@ func (w *world) readThroughCatalog(p ids.Partition) {
 		return
 	}
 	w.readLog(v, func(offset int64) *modelSegment {
-		found, _ := w.reader.Locate(context.Background(), v, offset)
+		found, err := w.reader.Locate(context.Background(), v, offset)
+		if err != nil {
+			return nil
+		}
 		return w.bucket.segment(found.ID)
 	})
 }

@@ -328,7 +328,8 @@ func (w *world) damage(n *node) {
 	for _, s := range w.bucket.segments {
 		if s.id.TopicID == local.topicID && s.id.Number == 0 && s.BaseOffset == local.segments[0].base {
 			w.damaged, s.broken, local.segments[0].broken = true, true, w.chance(0.5)
-			w.note("the indexes of segment %d are lost; on %s it is damaged: %v", s.BaseOffset, n.name, local.segments[0].broken)
+			w.note("the indexes of segment %d are lost; on %s it is damaged: %v",
+				s.BaseOffset, n.name, local.segments[0].broken)
 		}
 	}
 }

@@ -129,7 +129,8 @@ func TestAStaleCopyOfTheDiskCannotCoverTheOwnersSegments(t *testing.T) {
 	r.stop()
 	twin := r.neighbour()
 	twin.stop()
-	require.NoError(t, os.CopyFS(filepath.Join(twin.dataDir, "logs/t-0"), os.DirFS(filepath.Join(r.dataDir, "logs/t-0"))))
+	original := os.DirFS(filepath.Join(r.dataDir, "logs/t-0"))
+	require.NoError(t, os.CopyFS(filepath.Join(twin.dataDir, "logs/t-0"), original))
 	twin.id = r.id
 	r.start()
 	twin.start()

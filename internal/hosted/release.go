@@ -54,7 +54,9 @@ func (l *Log) ensureStored(ctx context.Context, segment localog.SegmentInfo) err
 		flaw = fmt.Errorf("the manifest of segment %s has the wrong leader epochs", id)
 	}
 	// What is left in the bucket may be the only sound copy of the records.
-	err := l.logs.slots.runLong(ctx, func(ctx context.Context) error { return l.logs.remote.verifySource(ctx, segment) })
+	err := l.logs.slots.runLong(ctx, func(ctx context.Context) error {
+		return l.logs.remote.verifySource(ctx, segment)
+	})
 	if err != nil {
 		return fmt.Errorf("both copies of a segment are kept: %w, and %w", err, flaw)
 	}

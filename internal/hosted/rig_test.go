@@ -95,7 +95,9 @@ func (r *rig) start(settings ...string) {
 	require.NoError(r.t, err)
 	tier, err := remote.New(remote.Options{
 		Options: catalog.Options{
-			Uploader: segment.Uploader{Bucket: r.bucket, PartBytes: 5 << 20, SpoolDir: r.dataDir, Quota: new(limit.Quota)},
+			Uploader: segment.Uploader{
+				Bucket: r.bucket, PartBytes: 5 << 20, SpoolDir: r.dataDir, Quota: new(limit.Quota),
+			},
 			Metadata: r.meta, Health: r.health, RefreshPages: 10, Log: logger,
 			Check:    func(context.Context) (bool, error) { return true, nil },
 			Interval: func() time.Duration { return time.Duration(r.interval.Load()) },

@@ -87,7 +87,8 @@ func (ls *Logs) importSettings(p ids.Partition, state *logstate.State, hostsOthe
 		return nil
 	}
 	if _, err := ls.Settings.Alter(p.Topic, wanted, nil, false); err != nil {
-		return errkind.Precondition.Errorf("the stored settings of topic %s do not fit this sidecar's: %w", p.Topic, err)
+		return errkind.Precondition.Errorf("the stored settings of topic %s do not fit this sidecar's: %w",
+			p.Topic, err)
 	}
 	ls.Log.Info("topic settings taken from the store", "topic", p.Topic, "settings", wanted)
 	return nil

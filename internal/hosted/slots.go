@@ -4,7 +4,8 @@ import "context"
 
 const (
 	parallelChecks = 32
-	// A pass that deletes segments makes up to storeclient.ParallelRequests at once.
+	// parallelPasses is low, since a pass that deletes segments makes up to
+	// storeclient.ParallelRequests at once.
 	parallelPasses = 8
 )
 

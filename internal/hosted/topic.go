@@ -94,7 +94,8 @@ func (ls *Logs) joinTopic(ctx context.Context, p ids.Partition, t logstate.Topic
 		if known.Counts(p.Number) {
 			return known.ID, nil
 		}
-		t = logstate.Topic{Number: known.Number + 1, ID: known.ID, Partitions: max(known.Partitions, known.wanted), Stored: true}
+		t = known.Topic
+		t.Number, t.Partitions, t.Stored = t.Number+1, max(t.Partitions, known.wanted), true
 		if err = ls.catalog.WriteTopic(ctx, p.Topic, t); err == nil {
 			ls.remember(p.Topic, t, 0)
 			return t.ID, nil

@@ -18,7 +18,9 @@ import (
 func TestJudge(t *testing.T) {
 	topic, ours, proposed, left := ids.NewID(), ids.NewID(), ids.NewID(), ids.NewID()
 	state := func(number int64, writeID ids.ID, end int64) *State {
-		return &State{Number: number, WriteID: writeID, TopicID: topic, Epochs: ids.History{{}}, HighestTieredOffset: end - 1}
+		return &State{
+			Number: number, WriteID: writeID, TopicID: topic, Epochs: ids.History{{}}, HighestTieredOffset: end - 1,
+		}
 	}
 	claim := Claim{State: state(5, ours, 10), Elsewhere: []ids.ID{left}, DeleteEnd: 25}.
 		Proposing(proposed).Proposing(ids.NewID())
