@@ -336,3 +336,29 @@ func (s *server) watchDescriptors() func() float64 {
 	}()
 	return func() float64 { return <-result }
 }
+
+// BenchmarkHeapPacing has 500 clients read 3 MiB of remote history each, with the
+// sidecar's pacing of Go's collector and with Go's default.
+func BenchmarkHeapPacing(b *testing.B) {
+	const readers, readBytes = 500, 3 * mib
+	r := newRig(b, 2*gib)
+	history := r.tiered("history", 4, scaled[int64](gib/4))
+	reading := func(name, gogc string) side {
+		return side{name, func() figures {
+			r.gogc = gogc
+			s := r.sidecar()
+			defer s.stop()
+			return s.measure(readers*readBytes, func() {
+				s.burst(readers, readers, pb.LogService_Fetch_FullMethodName, codes.OK, func(i int) [][]byte {
+					// The last readers start early enough to get their full share.
+					offset := (history.endOffset - 2*readBytes/recordBytes) / readers * int64(i)
+					partitions := []*pb.FetchPartition{{Topic: history.topic, Offset: offset}}
+					return [][]byte{encode(b, &pb.FetchRequest{MaxBytes: readBytes, Partitions: partitions})}
+				})
+			})
+		}}
+	}
+	t := compare(b, min(*rounds, 3), reading("paced", ""), reading("GOGC=100", "100"))
+	t.ratio(peakRSS, "paced", "GOGC=100")
+	t.ratio(cpuPerGiB, "paced", "GOGC=100")
+}

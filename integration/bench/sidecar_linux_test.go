@@ -34,6 +34,8 @@ type rig struct {
 	endpoint string
 	// prefix is where in the bucket they keep their objects.
 	prefix string
+	// gogc, if set, turns off the pacing of Go's collector in later sidecars.
+	gogc string
 }
 
 func newRig(b *testing.B, needBytes int64) *rig {
@@ -75,7 +77,7 @@ func (r *rig) empty(size int64) {
 // command has only the environment that it needs, and ends with this process.
 func (r *rig) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(r.b.Context(), program, args...)
-	cmd.Env = append(r.s3.Env(), "HOME="+r.root, "PATH="+os.Getenv("PATH"), "GOGC="+os.Getenv("GOGC"))
+	cmd.Env = append(r.s3.Env(), "HOME="+r.root, "PATH="+os.Getenv("PATH"), "GOGC="+r.gogc)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd
 }
