@@ -52,7 +52,8 @@ type Coordinator struct {
 	memberBytes, offsetBytes int64
 	queue                    []*write
 	writing                  bool
-	writeErr                 error
+	failure                  error
+	failedAt                 time.Time
 
 	commits, failedCommits, rebalances int64
 }
@@ -134,11 +135,11 @@ func (c *Coordinator) Stats() Stats {
 	return stats
 }
 
-// Err returns why the last write to the offsets file failed, or nil if it succeeded.
-func (c *Coordinator) Err() error {
+// LastFailure returns the last write that failed or commit that met a limit, if there has been one.
+func (c *Coordinator) LastFailure() (at time.Time, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.writeErr
+	return c.failedAt, c.failure
 }
 
 // find returns the group, or the error given if there is none. The caller holds mu.

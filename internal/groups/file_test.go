@@ -125,7 +125,8 @@ func TestAFullDiskFailsACommitAndLosesNothing(t *testing.T) {
 	r.disk.SetFree(10)
 	for range 2 {
 		require.ErrorIs(t, r.Commit(fromOutside("g", bulky(2))), syscall.ENOSPC)
-		require.ErrorIs(t, r.Err(), syscall.ENOSPC)
+		_, failure := r.LastFailure()
+		require.ErrorIs(t, failure, syscall.ENOSPC)
 		require.EqualValues(t, 1, r.Stats().FailedCommits)
 		require.Equal(t, at(1, t0), r.offsets("g"))
 		r.restart()
@@ -133,7 +134,6 @@ func TestAFullDiskFailsACommitAndLosesNothing(t *testing.T) {
 	require.Error(t, r.Commit(fromOutside("g", bulky(2))))
 	r.disk.SetFree(1 << 20)
 	require.NoError(t, r.Commit(fromOutside("g", bulky(3))))
-	require.NoError(t, r.Err())
 	r.restart()
 	require.Equal(t, bulky(3), r.offsets("g"))
 }

@@ -2,6 +2,7 @@ package groups
 
 import (
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/ids"
@@ -42,6 +43,7 @@ func (c *Coordinator) Commit(request CommitRequest) error {
 	w, err := c.startCommit(request)
 	if errors.Is(err, ErrTooManyOffsets) {
 		c.failedCommits++
+		c.failedAt, c.failure = time.Now(), fmt.Errorf("a consumer group's commit was refused: %w", err)
 	}
 	c.mu.Unlock()
 	if w == nil {

@@ -2,6 +2,7 @@ package groups
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/tiercel/tiercel/internal/ids"
 )
@@ -84,7 +85,6 @@ func (c *Coordinator) writeQueue() {
 			c.logFailure.Do(func() { c.log.Error("a write of consumer groups' offsets failed", "error", err) })
 		}
 		c.mu.Lock()
-		c.writeErr = err
 		for _, w := range batch {
 			c.groups[w.group].finish(w, err)
 		}
@@ -117,6 +117,7 @@ func (g *group) finish(w *write, err error) {
 	g.incoming -= w.newOffsets
 	c.offsetBytes -= w.reservedBytes
 	if err != nil {
+		c.failedAt, c.failure = time.Now(), err
 		if len(w.put) > 0 {
 			c.failedCommits++
 		}

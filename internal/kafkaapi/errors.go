@@ -86,5 +86,9 @@ func (s *Server) noteProblem(message string, err error) {
 
 // Status returns the number of open connections, and the last problem or nil.
 func (s *Server) Status() (connections int64, last *Problem) {
-	return s.connections.Load(), s.problem.Load()
+	last = s.problem.Load()
+	if at, err := s.Groups.LastFailure(); err != nil && (last == nil || at.After(last.At)) {
+		last = &Problem{err, at}
+	}
+	return s.connections.Load(), last
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/tiercel/tiercel/internal/auth"
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/fetch"
+	"github.com/tiercel/tiercel/internal/groups"
 	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/metrics"
@@ -41,6 +42,7 @@ type Options struct {
 	Logs     *hosted.Logs
 	Tier     *remote.Tier
 	Reader   *fetch.Reader
+	Groups   *groups.Coordinator
 	Budget   *limit.Budget
 	Guard    *auth.Guard
 	Log      *slog.Logger

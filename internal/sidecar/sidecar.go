@@ -17,6 +17,7 @@ import (
 	"github.com/tiercel/tiercel/internal/durable"
 	"github.com/tiercel/tiercel/internal/envelope"
 	"github.com/tiercel/tiercel/internal/fetch"
+	"github.com/tiercel/tiercel/internal/groups"
 	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
@@ -32,14 +33,15 @@ import (
 var identityFormat = envelope.Format{Name: "sidecar identity", Version: 1, MaxBytes: 4096}
 
 var readableFormats = map[string]int32{
-	"segment":      int32(segment.Format.Version),
-	"hosted_state": int32(catalog.StateFormat.Version),
-	"hosted_claim": int32(hosted.ClaimFormat.Version),
-	"hosted_topic": int32(catalog.TopicFormat.Version),
-	"identity":     int32(identityFormat.Version),
-	"metadata":     metadata.Version,
-	"settings":     config.Version,
-	"keyring":      keyring.Version,
+	"segment":       int32(segment.Format.Version),
+	"hosted_state":  int32(catalog.StateFormat.Version),
+	"hosted_claim":  int32(hosted.ClaimFormat.Version),
+	"hosted_topic":  int32(catalog.TopicFormat.Version),
+	"identity":      int32(identityFormat.Version),
+	"metadata":      metadata.Version,
+	"settings":      config.Version,
+	"keyring":       keyring.Version,
+	"group_offsets": groups.Version,
 }
 
 // sidecar holds the parts that have been opened.
