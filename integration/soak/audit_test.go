@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -151,7 +152,12 @@ func (s *soak) requireOnly(dirs []string) {
 		}
 	}
 	assert.Empty(s.t, missing)
-	assert.Len(s.t, states, len(s.logs))
+	// Each log has a series of states, and so has each topic.
+	series := map[string]bool{}
+	for _, h := range s.logs {
+		series[fmt.Sprintf("%s/hosted/%d/", h.topic, h.partition)], series[h.topic+"/hosted/topic/"] = true, true
+	}
+	assert.Equal(s.t, slices.Sorted(maps.Keys(series)), slices.Sorted(maps.Keys(states)))
 	for upload := range client.ListIncompleteUploads(s.t.Context(), s.store.Bucket, "", true) {
 		s.t.Errorf("an upload is left over: %s", cmp.Or(upload.Key, fmt.Sprint(upload.Err)))
 	}
