@@ -262,6 +262,10 @@ func (w *world) event() *task {
 		n = w.nodes[w.random.IntN(len(w.nodes))]
 	}
 	anyNode, l := w.nodes[w.random.IntN(len(w.nodes))], n.logs.find(p)
+	// A backup is at its most dangerous while a write is unresolved.
+	if w.mayRestore && l != nil && !l.claim.Load().Proposed.IsZero() && w.chance(0.3) {
+		w.backUp(n)
+	}
 	switch pick := w.random.IntN(100); {
 	case pick < 26:
 		return w.append(n, p, w.chance(0.15))
@@ -305,9 +309,8 @@ func (w *world) mishap(n, other *node) {
 		w.note("%s loses its disk", other.name)
 		w.boot(other, newModelDisk())
 		w.excuseLostRecords()
-	case pick < 8 && w.mayRestore:
-		w.note("backup %d is taken of %s", len(w.backups), n.name)
-		w.backups = append(w.backups, n.disk.clone())
+	case pick < 6 && w.mayRestore:
+		w.backUp(n)
 	case pick < 10 && len(w.backups) > 0:
 		i := max(w.random.IntN(len(w.backups)), w.random.IntN(len(w.backups)))
 		w.note("%s gets backup %d", other.name, i)
@@ -317,6 +320,11 @@ func (w *world) mishap(n, other *node) {
 	case w.mayDamage:
 		w.damage(n)
 	}
+}
+
+func (w *world) backUp(n *node) {
+	w.note("backup %d is taken of %s", len(w.backups), n.name)
+	w.backups = append(w.backups, n.disk.clone())
 }
 
 // damage breaks the bucket's copy of a segment that is also on a disk, and perhaps that one too.
