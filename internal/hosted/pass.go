@@ -27,7 +27,8 @@ func (l *Log) pass(running context.Context) error {
 
 // watch is the background work that must not wait for a long copy.
 func (l *Log) watch(ctx context.Context) error {
-	if !l.claim.Load().Owning() || l.local.Err() != nil || l.logs.catalog.ReadOnly() {
+	offline := l.local.Err() != nil
+	if !l.claim.Load().Owning() || offline || l.logs.catalog.ReadOnly() {
 		return nil
 	}
 	return l.logs.slots.checks.run(ctx, func(ctx context.Context) error {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
@@ -49,6 +50,8 @@ const (
 	adoptionLock = -1
 	// recordLock is taken after a log's lock, to write the topic's record.
 	recordLock = -2
+	// scanLock is taken last, to read all states of a topic that has no record.
+	scanLock = -3
 )
 
 // remember merges t with what is known of its topic, and returns the result.
@@ -56,8 +59,10 @@ func (ls *Logs) remember(name string, t logstate.Topic, wanted int64) knownTopic
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
 	known, ok := ls.topics[name]
-	if !ok || t.Number > known.Number {
+	if newer := !ok || t.Number > known.Number; newer && t.ID == known.ID {
 		known.Topic = t
+	} else if newer {
+		known = knownTopic{Topic: t}
 	}
 	known.wanted = max(known.wanted, wanted)
 	ls.topics[name] = known
@@ -66,13 +71,28 @@ func (ls *Logs) remember(name string, t logstate.Topic, wanted int64) knownTopic
 
 // topicFor returns the topic that a log belongs to. A new one is not yet stored.
 func (ls *Logs) topicFor(ctx context.Context, p ids.Partition) (logstate.Topic, error) {
-	t, err := ls.catalog.Topic(ctx, p.Topic)
+	t, err := ls.catalog.ReadTopic(ctx, p.Topic)
+	if err != nil {
+		return t, err
+	} else if t.Exists() {
+		return ls.remember(p.Topic, t, 0).Topic, nil
+	}
+	// Partitions that are created at the same time share one scan, and one new id.
+	unlock, err := ls.lock(ctx, ids.Partition{Topic: p.Topic, Number: scanLock})
 	if err != nil {
 		return t, err
 	}
-	if !t.Exists() {
-		t.ID = cmp.Or(p.TopicID, ids.NewID())
+	defer unlock()
+	ls.mu.RLock()
+	known, ok := ls.topics[p.Topic]
+	ls.mu.RUnlock()
+	if ok && known.Number >= t.Number {
+		return known.Topic, nil
 	}
+	if t, err = ls.catalog.TopicOfLogs(ctx, p.Topic, t.Number); err != nil {
+		return t, err
+	}
+	t.ID = cmp.Or(t.ID, p.TopicID, ids.NewID())
 	return ls.remember(p.Topic, t, 0).Topic, nil
 }
 
@@ -138,12 +158,17 @@ func (l *Log) learnIdentity(ctx context.Context) error {
 	})
 }
 
+// endTopicTimeout keeps a failing store from holding up a delete that has taken effect.
+const endTopicTimeout = time.Minute
+
 // endTopic marks a topic as deleted if its last log is, so that the next topic of
 // that name gets another id.
 func (ls *Logs) endTopic(ctx context.Context, name string) error {
 	if slices.ContainsFunc(ls.All(), func(l *Log) bool { return l.Partition.Topic == name && !l.gone() }) {
 		return nil
 	}
+	ctx, cancel := context.WithTimeout(ctx, endTopicTimeout)
+	defer cancel()
 	unlock, err := ls.lock(ctx, ids.Partition{Topic: name, Number: recordLock})
 	if err != nil {
 		return err

@@ -5,11 +5,13 @@ import (
 	"context"
 	"slices"
 	"strconv"
+	"sync"
 
 	"github.com/tiercel/tiercel/internal/envelope"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/store"
 )
 
@@ -44,26 +46,31 @@ func (c *Catalog) WriteTopic(ctx context.Context, topic string, record logstate.
 	return c.add(ctx, recordsOf(topic), record.Number, TopicFormat, record)
 }
 
-// Topic returns the hosted topic of that name, which may not exist. Earlier
-// releases write no record, so a topic without one is worked out from its logs:
-// it has the id of the lowest, and partitions up to the highest.
+// Topic returns the hosted topic of that name, which may not exist.
 func (c *Catalog) Topic(ctx context.Context, topic string) (logstate.Topic, error) {
 	record, err := c.ReadTopic(ctx, topic)
 	if err != nil || record.Exists() {
 		return record, err
 	}
-	derived := logstate.Topic{Number: record.Number}
+	return c.TopicOfLogs(ctx, topic, record.Number)
+}
+
+// TopicOfLogs works out a topic that has no record, as earlier releases leave them.
+// It has the id of its lowest log, and partitions up to the highest. lastRecord is
+// the number of the record of a deleted topic before it, or 0.
+func (c *Catalog) TopicOfLogs(ctx context.Context, topic string, lastRecord int64) (logstate.Topic, error) {
+	derived := logstate.Topic{Number: lastRecord}
 	names, err := c.hostedNames(ctx, topic)
 	if err != nil {
 		return derived, err
 	}
-	low, state, err := c.firstLive(ctx, names)
+	low, state, err := c.firstLive(ctx, names, false)
 	if state == nil {
 		return derived, err
 	}
 	names = names[low:]
 	slices.Reverse(names)
-	high, _, err := c.firstLive(ctx, names[:len(names)-1])
+	high, _, err := c.firstLive(ctx, names[:len(names)-1], false)
 	derived.ID, derived.Partitions = cmp.Or(state.Identity, state.TopicID), int64(names[high].Number)+1
 	return derived, err
 }
@@ -74,20 +81,18 @@ func (c *Catalog) SiblingState(ctx context.Context, topic string) (*LogState, er
 	if err != nil {
 		return nil, err
 	}
-	_, state, err := c.firstLive(ctx, names)
+	_, state, err := c.firstLive(ctx, names, false)
 	return state, err
 }
 
-// HasLogs reports whether any sidecar hosts a log of the topic.
+// HasLogs reports whether any sidecar hosts a log of the topic, or may.
 func (c *Catalog) HasLogs(ctx context.Context, topic string) (bool, error) {
 	names, err := c.hostedNames(ctx, topic)
-	for i := 0; err == nil && i < len(names); i++ {
-		var state *LogState
-		if state, err = c.ReadState(ctx, names[i]); state.Live() || Unusable(err) {
-			return true, nil
-		}
+	if err != nil {
+		return false, err
 	}
-	return false, err
+	i, _, err := c.firstLive(ctx, names, true)
+	return i < len(names), err
 }
 
 // Unusable reports whether an error comes from an object that is damaged or of a
@@ -107,10 +112,24 @@ func (c *Catalog) hostedNames(ctx context.Context, topic string) (names []ids.Pa
 }
 
 // firstLive returns the index and state of the first live log, or len(names) and nil.
-func (c *Catalog) firstLive(ctx context.Context, names []ids.Partition) (int, *LogState, error) {
-	for i, name := range names {
-		if state, err := c.ReadState(ctx, name); state.Live() || err != nil && !Unusable(err) {
-			return i, state, err
+// With orUnusable, it also stops at a state that cannot be read.
+func (c *Catalog) firstLive(ctx context.Context, names []ids.Partition, orUnusable bool) (int, *LogState, error) {
+	// One of the first is nearly always live, so only a longer search is made in parallel.
+	for done, size := 0, 1; done < len(names); done, size = done+size, min(done+size, storeclient.ParallelRequests) {
+		states, errs := make([]*LogState, min(size, len(names)-done)), make([]error, size)
+		read := func(i int) { states[i], errs[i] = c.ReadState(ctx, names[done+i]) }
+		var others sync.WaitGroup
+		for i := 1; i < len(states); i++ {
+			others.Go(func() { read(i) })
+		}
+		read(0)
+		others.Wait()
+		for i, state := range states {
+			if errs[i] != nil && !Unusable(errs[i]) {
+				return done + i, nil, errs[i]
+			} else if state.Live() || errs[i] != nil && orUnusable {
+				return done + i, state, nil
+			}
 		}
 	}
 	return len(names), nil, nil
