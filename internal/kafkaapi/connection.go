@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"time"
 
@@ -13,8 +14,12 @@ import (
 	"github.com/tiercel/tiercel/internal/metrics"
 )
 
-// idleTimeout is Kafka's default for connections.max.idle.ms. Clients close a little sooner.
-const idleTimeout = 10 * time.Minute
+const (
+	// idleTimeout is Kafka's default for connections.max.idle.ms. Clients close a little sooner.
+	idleTimeout = 10 * time.Minute
+	// halfCloseGrace lets a request finish whose client has stopped sending, and may still be reading.
+	halfCloseGrace = time.Second
+)
 
 // fault is an error that closes a connection, and that an operator should hear of.
 type fault struct {
@@ -102,7 +107,9 @@ func (c *connection) watch() <-chan error {
 	arrived := make(chan error, 1)
 	c.workers.Go(func() {
 		_, err := c.input.Peek(1)
-		if err != nil {
+		if errors.Is(err, io.EOF) {
+			time.AfterFunc(halfCloseGrace, c.gone)
+		} else if err != nil {
 			c.gone()
 		}
 		arrived <- err
