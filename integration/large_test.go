@@ -12,6 +12,7 @@ import (
 	"github.com/minio/minio-go/v7"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -62,6 +63,25 @@ func (s *sidecar) requireRecords(t *testing.T, topic string, offset, maxBytes in
 	return size
 }
 
+// requireKafkaRecords has a Kafka client find an offset by its time, and read on from there.
+func (s *sidecar) requireKafkaRecords(t *testing.T, topic string, offset int64, count int) {
+	state, err := s.GetStatus(t.Context(), &pb.GetStatusRequest{})
+	require.NoError(t, err)
+	client, err := kgo.NewClient(kgo.SeedBrokers(state.KafkaListener.Address), kgo.ConsumeTopics(topic),
+		kgo.ConsumeResetOffset(kgo.NewOffset().AfterMilli(testlog.FirstTimestamp+offset)))
+	require.NoError(t, err)
+	defer client.Close()
+	for end := offset + int64(count); offset < end; {
+		fetches := client.PollFetches(t.Context())
+		require.NoError(t, fetches.Err())
+		for _, record := range fetches.Records() {
+			require.Equal(t, offset, record.Offset)
+			require.True(t, bytes.Equal(valueAt(offset), record.Value), "offset %d", offset)
+			offset++
+		}
+	}
+}
+
 func requireSameBytes(t *testing.T, a, b io.Reader) {
 	left, right := make([]byte, 1<<20), make([]byte, 1<<20)
 	for position := int64(0); ; position += 1 << 20 {
@@ -79,7 +99,8 @@ func TestLargeSegmentGoesToMinIOAndComesBack(t *testing.T) {
 	dir := testenv.LargeDir(t, 11<<30)
 	s3 := testenv.MinIO(t)
 	dataDir, roots, ctx := filepath.Join(dir, "data"), filepath.Join(dir, "broker"), t.Context()
-	settings := []string{"log.segment.bytes=4.5GiB", "log.local.retention.ms=-1", "segment.roots=" + roots}
+	settings := []string{"log.segment.bytes=4.5GiB", "log.local.retention.ms=-1", "segment.roots=" + roots,
+		"kafka.listen=127.0.0.1:0"}
 	s := startSidecar(t, s3, dataDir, settings...)
 
 	batchBytes := int64(len(testlog.Batch(0, 0, 0, valueAt(0))))
@@ -133,6 +154,9 @@ func TestLargeSegmentGoesToMinIOAndComesBack(t *testing.T) {
 			&pb.ListOffsetsRequest{Topic: "big", TimestampMs: new(testlog.FirstTimestamp + offset)})
 		require.NoError(t, err)
 		assert.Equal(t, []int64{offset, inSegment}, []int64{reply.GetOffset(), reply.LocalLogStartOffset})
+	}
+	for _, offset := range []int64{at2GiB - 1, at4GiB - 1, inSegment - 2} {
+		s.requireKafkaRecords(t, "big", offset, 4)
 	}
 	assert.Equal(t, int(fetchCap/batchBytes*batchBytes), s.requireRecords(t, "big", 1<<32/batchBytes-100, 1<<30, 1))
 	stream, err := s.ReadSegment(ctx,

@@ -97,3 +97,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} uses over 80% of its file descriptors."
+
+      - alert: TiercelKafkaRequestsFailing
+        expr: increase(tiercel_kafka_failures_total{cause="outage"}[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Kafka clients of {{ $labels.instance }} keep getting errors that they can only retry."
+
+      - alert: TiercelKafkaClientsDropped
+        expr: increase(tiercel_kafka_dropped_connections_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps closing the connections of Kafka clients: {{ $labels.reason }}."

@@ -197,3 +197,29 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tiercel, instance: bad}
             exp_annotations: {summary: "bad uses over 80% of its file descriptors."}
+
+  - name: 'TiercelKafkaRequestsFailing: a short outage passes'
+    interval: 1m
+    input_series:
+      - {series: 'tiercel_kafka_failures_total{job="tiercel",instance="bad",cause="outage"}', values: 0+5x30}
+      - {series: 'tiercel_kafka_failures_total{job="tiercel",instance="healed",cause="outage"}', values: 0+5x3 15x27}
+    alert_rule_test:
+      - {alertname: TiercelKafkaRequestsFailing, eval_time: 14m}
+      - alertname: TiercelKafkaRequestsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tiercel, instance: bad, cause: outage}
+            exp_annotations: {summary: "Kafka clients of bad keep getting errors that they can only retry."}
+
+  - name: 'TiercelKafkaClientsDropped: one stray connection passes'
+    interval: 1m
+    input_series:
+      - {series: 'tiercel_kafka_dropped_connections_total{job="tiercel",instance="bad",reason="stalled"}', values: 0+1x30}
+      - {series: 'tiercel_kafka_dropped_connections_total{job="tiercel",instance="bad",reason="bad_request"}', values: 0 1x29}
+    alert_rule_test:
+      - {alertname: TiercelKafkaClientsDropped, eval_time: 14m}
+      - alertname: TiercelKafkaClientsDropped
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tiercel, instance: bad, reason: stalled}
+            exp_annotations: {summary: "bad keeps closing the connections of Kafka clients: stalled."}

@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
@@ -26,7 +28,7 @@ func TestMetricsFollowTheWork(t *testing.T) {
 	run(t, root, testenv.Binary(t), "keyring", "init", keyring)
 	settings = append(settings, "metrics.listen=127.0.0.1:0", "segment.roots="+root, "fetch.max.bytes=25000",
 		"store.encryption.keyring="+keyring, "logging.level=debug", "ssl.key.password="+password,
-		"cache.read.ahead.bytes=0")
+		"cache.read.ahead.bytes=0", "kafka.listen=127.0.0.1:0")
 	s := start(t, store, t.TempDir(), settings...)
 	log := noisyBatches(0, 4, 10_000)
 	size := len(log)
@@ -81,6 +83,20 @@ func TestMetricsFollowTheWork(t *testing.T) {
 		`log_rolls_total{reason="requested"}`:      1,
 		`log_size_bytes{topic="hosted"}`:           size / 4,
 		`remote_copy_lag_segments{topic="hosted"}`: 0,
+	})
+
+	// A Kafka client asks for a topic that does not exist.
+	listening, err := s.GetStatus(t.Context(), &pb.GetStatusRequest{})
+	require.NoError(t, err)
+	kafka, err := kgo.NewClient(kgo.SeedBrokers(listening.KafkaListener.Address))
+	require.NoError(t, err)
+	_, err = kafka.Request(t.Context(), &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("absent")}}})
+	require.NoError(t, err)
+	kafka.Close()
+	s.awaitMetrics(map[string]int{
+		`kafka_requests_total{request="Metadata"}`:                                 1,
+		`kafka_errors_total{code="UNKNOWN_TOPIC_OR_PARTITION",request="Metadata"}`: 1,
+		`kafka_connections`: 0,
 	})
 
 	// The store goes down.
