@@ -27,7 +27,8 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	localSidecar := newSidecarBeside(survivor, store)
 	serverCert, serverKey := selfSigned(t, "sidecar")
 	brokerCert, brokerKey := selfSigned(t, "broker")
-	remoteSidecar := newSidecar(t, store, "sidecar-of-"+lost.name, "tls.cert.file="+serverCert, "tls.key.file="+serverKey,
+	remoteSidecar := newSidecar(t, store, "sidecar-of-"+lost.name,
+		"tls.cert.file="+serverCert, "tls.key.file="+serverKey,
 		"tls.client.ca.file="+brokerCert, "auth.write.identities=broker")
 	lost.tierThrough(remoteSidecar.address)
 	lost.set("rsm.config.shared.disk=false", "rsm.config.tls.ca.file="+serverCert,
@@ -72,7 +73,9 @@ func TestKafkaSurvivesLosingABrokerAndThenTheCluster(t *testing.T) {
 	c.requireHistory("orders", h)
 
 	t.Log("everything but the bucket is lost")
-	for _, p := range []*process{lost.process, survivor.process, remoteSidecar.process, localSidecar.process, c.process} {
+	for _, p := range []*process{
+		lost.process, survivor.process, remoteSidecar.process, localSidecar.process, c.process,
+	} {
 		p.kill()
 	}
 	for _, dir := range []string{lost.dir, survivor.dir, remoteSidecar.dir, localSidecar.dir} {

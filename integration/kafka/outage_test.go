@@ -55,7 +55,8 @@ func TestKafkaIsNotHeldUpByItsSidecar(t *testing.T) {
 		t.Log("the segments that stayed behind are removed as docs/kafka.md says")
 		for _, topic := range []string{"while-hung", "while-down"} {
 			require.NotEmpty(t, store.keys(topic))
-			s.call("DeletePartition", fmt.Sprintf(`{"topic": %q, "partition": 0, "topic_id": %q}`, topic, topicIDs[topic]))
+			request := fmt.Sprintf(`{"topic": %q, "partition": 0, "topic_id": %q}`, topic, topicIDs[topic])
+			s.call("DeletePartition", request)
 			store.awaitEmpty(topic)
 		}
 

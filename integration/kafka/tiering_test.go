@@ -184,7 +184,9 @@ func TestKafkaDeletesLeaveNothing(t *testing.T) {
 
 func (b *broker) awaitLog(text string) {
 	b.t.Helper()
-	await(b.t, b.name+" to log "+text, func() error { return errUnless(strings.Contains(b.log(), text), "no such line") })
+	await(b.t, b.name+" to log "+text, func() error {
+		return errUnless(strings.Contains(b.log(), text), "no such line")
+	})
 }
 
 var copiedLine = regexp.MustCompile(`Copied \d+\.log to remote storage with segment-id: .*\bid=([\w-]{22})`)

@@ -92,7 +92,7 @@ func TestKafkaDirectoriesAreUploadedAndReadBackAsKafkaReadsThem(t *testing.T) {
 				t.Logf("%s, %s: the broker shows %d of %d records", w.topic, isolation, len(shown), len(permitted))
 				requireSubsequence(t, shown, permitted, "the broker itself, against what was written")
 				if isolation == uncommitted {
-					require.Equal(t, slices.Contains(compacted, w), len(shown) < len(permitted), "records were compacted")
+					require.Equal(t, slices.Contains(compacted, w), len(shown) < len(permitted), "compacted")
 				}
 				for _, a := range []archive{once, twice} {
 					what := w.topic + ", " + isolation + ", uploaded " + a.name

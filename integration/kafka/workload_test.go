@@ -83,7 +83,8 @@ func (w *workload) endAll() {
 func (w *workload) awaitMarkers() {
 	await(w.cluster.t, "the markers of "+w.topic, func() error {
 		producers := strings.Join(w.cluster.do("producers", w.topic, "1"), "\n")
-		return errUnless(strings.Count(producers, "currentTransactionStartOffset=OptionalLong[") == len(w.open), producers)
+		open := strings.Count(producers, "currentTransactionStartOffset=OptionalLong[")
+		return errUnless(open == len(w.open), producers)
 	})
 }
 
@@ -92,7 +93,8 @@ func (w *workload) permitted(isolation string) []record {
 	if isolation == uncommitted {
 		return w.written
 	}
-	records := slices.SortedFunc(slices.Values(w.visible), func(a, b record) int { return cmp.Compare(a.offset, b.offset) })
+	records := slices.Clone(w.visible)
+	slices.SortFunc(records, func(a, b record) int { return cmp.Compare(a.offset, b.offset) })
 	for _, open := range w.open {
 		records = slices.DeleteFunc(records, func(r record) bool { return r.offset > open[0].offset })
 	}

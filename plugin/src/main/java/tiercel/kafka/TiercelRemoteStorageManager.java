@@ -152,11 +152,22 @@ public final class TiercelRemoteStorageManager implements RemoteStorageManager {
       }
       // Kafka takes "not found" to mean that nothing was aborted, which is usual and no failure.
       // That must not be said of a segment that is lost, so check that the segment exists.
-      var lookup = GetSegmentRequest.newBuilder().setSegmentId(id).build();
-      policy.run(
-          work,
-          () -> sidecar.ask(SegmentServiceGrpc.getGetSegmentMethod(), lookup, policy.timeout()));
+      if (!isKnownToHaveNoAborts(segment)) {
+        var lookup = GetSegmentRequest.newBuilder().setSegmentId(id).build();
+        policy.run(
+            work,
+            () -> sidecar.ask(SegmentServiceGrpc.getGetSegmentMethod(), lookup, policy.timeout()));
+      }
       throw new RemoteResourceNotFoundException(Failures.describe(work, absent), absent);
+    }
+  }
+
+  /** Saves a request to the store. It uses reflection because Kafka 3.9 lacks the method. */
+  private static boolean isKnownToHaveNoAborts(RemoteLogSegmentMetadata segment) {
+    try {
+      return (Boolean) segment.getClass().getMethod("isTxnIdxEmpty").invoke(segment);
+    } catch (ReflectiveOperationException absent) {
+      return false;
     }
   }
 

@@ -12,7 +12,9 @@ import java.io.InputStream;
 import java.io.InterruptedIOException;
 import java.util.Arrays;
 import java.util.List;
+import java.util.Map;
 import java.util.concurrent.atomic.AtomicInteger;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 import org.apache.kafka.server.log.remote.storage.RemoteResourceNotFoundException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType;
 import org.junit.jupiter.api.Test;
@@ -238,6 +240,24 @@ class ReadTest extends PluginFixture {
     sidecar.onIndex = FakeSidecar.fail(Status.NOT_FOUND);
     sidecar.onGet = FakeSidecar.fail(Status.NOT_FOUND);
     assertFails("NOT_FOUND", () -> plugin.fetchIndex(segment, IndexType.TRANSACTION));
+  }
+
+  @Test
+  void aSegmentIsNotLookedUpIfKafkaKnowsThatItHasNoAborts() {
+    class FromKafka4 extends RemoteLogSegmentMetadata {
+      FromKafka4() {
+        super(segment.remoteLogSegmentId(), 100, 199, 1234, 7, 5678, SIZE, Map.of(3, 100L));
+      }
+
+      public boolean isTxnIdxEmpty() {
+        return true;
+      }
+    }
+    sidecar.onIndex = FakeSidecar.fail(Status.NOT_FOUND);
+    sidecar.onGet = FakeSidecar.fail(Status.INTERNAL);
+    assertThrows(
+        RemoteResourceNotFoundException.class,
+        () -> plugin.fetchIndex(new FromKafka4(), IndexType.TRANSACTION));
   }
 
   @ParameterizedTest
