@@ -35,6 +35,9 @@ func (g *Group) Go(work func(context.Context)) {
 	g.running.Go(func() { work(g.ctx) })
 }
 
+// Stopped reports whether Stop has been called.
+func (g *Group) Stopped() bool { return g.ctx.Err() != nil }
+
 // Stop cancels the work and waits for it.
 func (g *Group) Stop() {
 	g.mu.Lock()

@@ -34,6 +34,9 @@ type Request struct {
 	MaxWait            time.Duration
 	// ReadCommitted stops at the last stable offset, and lists the aborted transactions.
 	ReadCommitted bool
+	// OneSegment takes a partition's remote batches from one segment only, as Kafka does. Each
+	// costs up to three requests, one after another, so many small ones would make a reply slow.
+	OneSegment bool
 	// Hurry, once closed, ends the wait.
 	Hurry <-chan struct{}
 	// Reserve, if set, is called once the wait is over, and may lower MaxBytes to what it returns.

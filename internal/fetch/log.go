@@ -5,8 +5,8 @@
 package fetch
 
 import (
-	"cmp"
 	"context"
+	"errors"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
@@ -83,24 +83,56 @@ func (r *Reader) open(ctx context.Context, p ids.Partition, offset int64) (log, 
 	return remoteLog(v), err
 }
 
-// openAt is open for a read from an offset, at an isolation level.
-func (r *Reader) openAt(ctx context.Context, p ids.Partition, offset int64, readCommitted bool) (log, error) {
-	l, err := r.open(ctx, p, offset)
+// openAt returns the log that a partition of a fetch is read from. A fetch that
+// waits shares its check for new segments with all others.
+func (f *fetch) openAt(ctx context.Context, p ids.Partition, offset int64) (log, error) {
+	if f.MaxWait > 0 {
+		if l, err := f.Logs.Hosted(p); l == nil && err == nil {
+			if waiting, atEnd, err := f.follow(ctx, p, offset); atEnd {
+				return waiting, err
+			}
+		}
+	}
+	l, err := f.open(ctx, p, offset)
 	if err == nil {
-		err = l.check(offset)
+		err = f.prepare(ctx, &l, offset)
 	}
-	if err != nil || !readCommitted {
-		return l, err
-	}
-	err = r.findStable(ctx, &l)
 	if err != nil || l.hosted != nil || offset < l.stable || offset == l.End {
 		return l, err
 	}
-	// The marker that the reader waits for may have reached the bucket by now.
-	if l, err = r.open(ctx, p, -1); err == nil {
-		err = cmp.Or(l.check(offset), r.findStable(ctx, &l))
+	// The marker that the reader needs may have reached the bucket by now.
+	if l, err = f.open(ctx, p, -1); err == nil {
+		err = f.prepare(ctx, &l, offset)
 	}
 	return l, err
+}
+
+// follow reports whether a reader has reached the end of what is known, or knows no such partition.
+func (f *fetch) follow(ctx context.Context, p ids.Partition, offset int64) (_ log, atEnd bool, _ error) {
+	// The first read of a partition takes the usual way, which can do without a store that is down.
+	if !f.Tier.Catalog.WasListed(p) {
+		return log{}, false, nil
+	}
+	if v, ok := f.Tier.Catalog.Listed(p); ok && offset != v.End {
+		l := remoteLog(v)
+		if !f.ReadCommitted || f.prepare(ctx, &l, offset) != nil || offset < l.stable {
+			return log{}, false, nil
+		}
+	}
+	v, err := f.Tier.Catalog.Follow(ctx, p)
+	l := remoteLog(v)
+	if err == nil {
+		err = f.prepare(ctx, &l, offset)
+	}
+	return l, !errkind.OutOfRange.Has(err) || errors.Is(err, catalog.ErrHole), err
+}
+
+// prepare checks that a log has an offset, and finds how far it may be read.
+func (f *fetch) prepare(ctx context.Context, l *log, offset int64) error {
+	if err := l.check(offset); err != nil || !f.ReadCommitted {
+		return err
+	}
+	return f.findStable(ctx, l)
 }
 
 func (l log) check(offset int64) error {

@@ -206,6 +206,9 @@ func (t *transfer) fromBucket() (bool, error) {
 		t.Offset, t.answered = place.Until, false
 		return true, nil
 	}
+	if t.OneSegment && t.sent > 0 {
+		return false, nil
+	}
 	// Another segment costs up to three requests, too many for the rest of a small fetch.
 	if t.sent >= t.MinBytes && t.room < limit.MaxFrameBytes && place.Metadata.SegmentSizeInBytes > limit.MaxFrameBytes &&
 		place.From == place.Metadata.StartOffset {
@@ -243,11 +246,16 @@ func (t *transfer) fromBucket() (bool, error) {
 	return !t.full, err
 }
 
-// openPlace drops the record of a segment that turns out to be gone.
+// openPlace corrects the record of a segment that turns out to be gone, or to have
+// been copied anew, and then fails with errkind.NotFound, so that the caller starts again.
 func (r *Reader) openPlace(ctx context.Context, place catalog.Place) (*cache.Segment, error) {
 	stored, err := r.Tier.Open(ctx, place.ID)
+	if m := place.Metadata; err == nil && m != nil && (m.EventTimestampMs != stored.EventTimestampMs ||
+		m.StartOffset != stored.StartOffset || m.EndOffset != stored.EndOffset) {
+		err = errkind.NotFound.Errorf("segment %s has been replaced", place.ID)
+	}
 	if errkind.NotFound.Has(err) {
-		_, _ = r.Tier.Catalog.Get(ctx, place.ID)
+		r.Tier.Recheck(ctx, place.ID)
 	}
 	return stored, err
 }

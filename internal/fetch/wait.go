@@ -53,7 +53,7 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 		open := func() (found lookup) {
 			found.part = p
 			found.err = errkind.Catch(func() (err error) {
-				found.log, err = f.openAt(ctx, wanted.Partition, wanted.Offset, f.ReadCommitted)
+				found.log, err = f.openAt(ctx, wanted.Partition, wanted.Offset)
 				// A log that was found has a name, so this is not about one of its segments.
 				if wanted.EmptyIfAbsent && errkind.NotFound.Has(err) && found.log.Partition.Topic == "" {
 					found.log.Partition = wanted.Partition

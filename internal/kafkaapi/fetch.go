@@ -109,6 +109,7 @@ func (s *Server) read(
 		MaxBytes:      max(min(int64(request.MaxBytes), serverMost, maxFetchBytes), 1),
 		MinBytes:      max(int64(request.MinBytes), 1),
 		ReadCommitted: reply.committed,
+		OneSegment:    true,
 	}
 	var wanted, allowed int64
 	for _, p := range partitions {

@@ -152,6 +152,7 @@ func (t *Tier) copyLocked(ctx context.Context, c *Copy, src *segment.Source) (*s
 		}
 		return nil, err
 	}
+	defer t.Catalog.Changed(c.ID.Partition, src.Hosted)
 	return m, t.Catalog.Move(catalog.RecordOf(m))
 }
 

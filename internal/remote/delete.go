@@ -141,6 +141,7 @@ func (t *Tier) carryOut(ctx context.Context, record metadata.Segment) (err error
 		return err
 	}
 	t.options.Log.Info("segment deleted", "partition", id.Partition.String(), "id", id.ID.String(), "bytes", size)
+	t.Catalog.Changed(id.Partition, record.Hosted)
 	return t.Catalog.Forget(id)
 }
 

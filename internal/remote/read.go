@@ -66,3 +66,10 @@ func (t *Tier) HasHandedIn(ctx context.Context, topic string) bool {
 	}
 	return false
 }
+
+// Recheck makes the cache and the metadata agree with the bucket about one segment.
+// If the store fails, the next read of the segment says so.
+func (t *Tier) Recheck(ctx context.Context, id ids.SegmentID) {
+	t.cache.Forget(id)
+	_, _ = t.Catalog.Get(ctx, id)
+}

@@ -8,6 +8,7 @@ package remote
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -118,6 +119,6 @@ type Status struct {
 func (t *Tier) Status() Status {
 	return Status{
 		Err: t.options.Health.Err(), ConditionalWrites: t.Catalog.ConditionalWrites(), Rebuilding: !t.meta.Complete(),
-		ViewTime: t.Catalog.ViewTime(), RefreshErr: t.refreshing.Err(), Cache: t.cache.Stats(),
+		ViewTime: t.Catalog.ViewTime(), RefreshErr: errors.Join(t.refreshing.Err(), t.Catalog.SummaryErr()), Cache: t.cache.Stats(),
 	}
 }

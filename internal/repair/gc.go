@@ -15,6 +15,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/store"
@@ -36,6 +37,8 @@ const (
 	// Scraps are markers and unfinished uploads that finished work has left. Their segment is not removed.
 	Scraps = "scraps"
 	Probe  = "probe"
+	// Summary is that of a partition which no longer has a segment.
+	Summary = "summary"
 )
 
 // Leftover is what one piece of work has left behind.
@@ -95,11 +98,13 @@ func (s *Store) GC(ctx context.Context, options GCOptions) (GCReport, error) {
 // run uses the listings only to pick candidates. Each is listed again just before it is reported or removed.
 func (c *collector) run(ctx context.Context) error {
 	segments, probes := map[ids.SegmentID]bool{}, map[string][]store.Object{}
+	partitions := map[ids.Partition]bool{}
 	listed := meter{report: c.Progress, total: -1}
 	err := walk(ctx, c.bucket, "", func(found segment.Objects) {
 		if !exists(found) || len(found.Scraps()) > 0 {
 			segments[found.ID] = true
 		}
+		partitions[found.ID.Partition] = true
 		listed.add(found.ByName[segment.DataName].Size)
 	})
 	if err == nil {
@@ -110,6 +115,9 @@ func (c *collector) run(ctx context.Context) error {
 				}
 			}
 		})
+	}
+	if err == nil {
+		err = c.collectSummaries(ctx, partitions)
 	}
 	if err != nil {
 		return err
@@ -252,5 +260,19 @@ func (c *collector) collectProbe(ctx context.Context, key string, objects []stor
 			}
 		}
 		return true, c.writable.Delete(ctx, store.DeleteRequest{Key: key})
+	})
+}
+
+// collectSummaries needs no second check, since removing a summary only ever costs time.
+func (c *collector) collectSummaries(ctx context.Context, hasSegments map[ids.Partition]bool) error {
+	return c.list(ctx, store.ListRequest{Prefix: catalog.SummaryPrefix}, func(listing store.Listing) {
+		for _, object := range listing.Objects {
+			if p, ok := catalog.ParseSummaryKey(object.Key); ok && !hasSegments[p] {
+				l := Leftover{Key: object.Key, Kind: Summary, Objects: 1, Bytes: object.Size, TouchedMs: object.Modified.UnixMilli()}
+				c.failed(ctx, object.Key, c.reportOrRemove(l, func() (bool, error) {
+					return true, c.writable.Delete(ctx, store.DeleteRequest{Key: object.Key})
+				}))
+			}
+		}
 	})
 }

@@ -321,3 +321,19 @@ func TestGCSaysWhatItCannotRemove(t *testing.T) {
 	require.False(t, report.Leftovers[0].Removed)
 	require.Equal(t, []string{key}, r.keys())
 }
+
+func TestGCRemovesOnlyTheSummaryOfAPartitionWithNoSegments(t *testing.T) {
+	r := newRig(t)
+	id := r.put(batches(0, 0, 5))
+	emptied := id.Partition
+	emptied.Number++
+	kept, orphan := "!summary/"+id.Prefix()+"summary.json.zst", "!summary/"+emptied.Prefix()+"summary.json.zst"
+	r.putObject(kept)
+	r.putObject(orphan)
+	report, err := r.GC(t.Context(), GCOptions{Delete: true})
+	require.NoError(t, err)
+	require.Len(t, report.Leftovers, 1)
+	require.Equal(t, []string{orphan, Summary}, []string{report.Leftovers[0].Key, report.Leftovers[0].Kind})
+	require.Contains(t, r.keys(), kept)
+	require.NotContains(t, r.keys(), orphan)
+}

@@ -56,7 +56,7 @@ func describe(id ids.SegmentID, src *Source, seen *scan) (*Manifest, []Index, er
 	if m.LeaderEpochs = ids.HistoryOf(given.SegmentLeaderEpochs); len(m.LeaderEpochs) == 0 {
 		m.LeaderEpochs = m.inferEpochs(src, seen, checkpoint)
 	}
-	if err := checkRange(m.StartOffset, m.EndOffset, m.LeaderEpochs); err != nil {
+	if err := CheckRange(m.StartOffset, m.EndOffset, m.LeaderEpochs); err != nil {
 		return nil, nil, errkind.Invalid.Errorf("%w", err)
 	}
 	m.EpochBefore = epochBefore(checkpoint, m.LeaderEpochs[0])
@@ -108,7 +108,8 @@ func (m *Manifest) inferEpochs(src *Source, seen *scan, checkpoint ids.History) 
 	return epochs
 }
 
-func checkRange(start, end int64, epochs ids.History) error {
+// CheckRange refuses offsets and leader epochs that no segment can have.
+func CheckRange(start, end int64, epochs ids.History) error {
 	switch {
 	case start < 0 || end < start || end == math.MaxInt64:
 		return fmt.Errorf("start_offset %d and end_offset %d are not a range of offsets", start, end)

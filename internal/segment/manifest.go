@@ -211,7 +211,7 @@ func (m *Manifest) check(id ids.SegmentID) error {
 	case m.CopyID.IsZero():
 		return errors.New("it has no copy_id")
 	}
-	if err := checkRange(m.StartOffset, m.EndOffset, m.LeaderEpochs); err != nil {
+	if err := CheckRange(m.StartOffset, m.EndOffset, m.LeaderEpochs); err != nil {
 		return err
 	}
 	var next int64

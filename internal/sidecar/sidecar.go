@@ -42,6 +42,7 @@ var readableFormats = map[string]int32{
 	"settings":      config.Version,
 	"keyring":       keyring.Version,
 	"group_offsets": groups.Version,
+	"summary":       int32(catalog.SummaryFormat.Version),
 }
 
 // sidecar holds the parts that have been opened.

@@ -15,6 +15,7 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/tiercel/tiercel/internal/background"
+	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -62,12 +63,19 @@ type Catalog struct {
 	locks   background.Locks[ids.SegmentID]
 	crawl   *crawl
 
+	summarizing *background.Pass
+	summaries   cache.Memo[summaryRead, map[ids.ID]summaryEntry]
+
 	conditional atomic.Bool
 	viewTime    atomic.Pointer[time.Time]
 	directory   atomic.Pointer[Directory]
+	// forgotten counts the records that have been dropped.
+	forgotten atomic.Int64
 
 	mu       sync.Mutex
 	checking *background.Result[struct{}]
+	// changed has the partitions whose summaries are to be written.
+	changed map[ids.Partition]bool
 	// unreadable holds the segments whose manifests could not be indexed.
 	unreadable map[ids.SegmentID]error
 	scopes     *lru.Cache[scope, *catchUp]
@@ -76,14 +84,26 @@ type Catalog struct {
 // New returns a catalog that must be closed. It makes no request.
 func New(options Options) *Catalog {
 	scopes, _ := lru.New[scope, *catchUp](rememberedScopes) // fails only for a size below 1
-	return &Catalog{
+	c := &Catalog{
 		options: options, bucket: options.Uploader.Bucket, meta: options.Metadata, work: background.NewGroup(),
-		unreadable: map[ids.SegmentID]error{}, scopes: scopes,
+		unreadable: map[ids.SegmentID]error{}, scopes: scopes, changed: map[ids.Partition]bool{},
 	}
+	c.summaries = cache.NewMemo[summaryRead](c.work, summaryCacheBytes, func(entries map[ids.ID]summaryEntry) int64 {
+		return 512 * int64(1+len(entries))
+	})
+	c.summarizing = background.NewPass(c.work, c.writeSummaries, func(err error) {
+		if err != nil {
+			options.Log.Warn("writing partitions' summaries failed, and will be retried", "error", err)
+		}
+	})
+	return c
 }
 
-// Close ends the listings that are running.
-func (c *Catalog) Close() { c.work.Stop() }
+// Close ends the listings that are running, and writes the summaries that are due.
+func (c *Catalog) Close() {
+	c.work.Stop()
+	c.flushSummaries()
+}
 
 // Lock waits for a segment's lock.
 func (c *Catalog) Lock(ctx context.Context, id ids.SegmentID) (unlock func(), _ error) {

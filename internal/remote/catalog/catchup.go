@@ -39,6 +39,8 @@ const (
 	recent
 	// current reads it again or fails. It comes before saying "there is none".
 	current
+	// following is current for a reader that waits at the end, and so can share a slower check.
+	following
 )
 
 // catchUp is what is known of one scope. The catalog's mutex guards it.
@@ -54,6 +56,7 @@ type catchUp struct {
 	// confirmed is the last time at which state is known to have been the newest.
 	confirmed  time.Time
 	confirming *background.Result[struct{}]
+	follower   follower
 }
 
 // catchUp brings the metadata of a scope up to date. For a partition it returns
@@ -101,6 +104,9 @@ func (c *Catalog) catchUp(ctx context.Context, s scope, want freshness) (*LogSta
 // hosted log can be: a state that is older than one background interval is used
 // only once a LIST has shown that it is still the newest, or if the store does not answer.
 func (c *Catalog) catchUpWithState(ctx context.Context, p ids.Partition, want freshness) (*LogState, error) {
+	if want == following {
+		return c.follow(ctx, p)
+	}
 	state, err := c.catchUp(ctx, scopeOf(p), want)
 	if err != nil || !state.Live() || want == current || c.options.Health.Down() {
 		return state, err

@@ -28,6 +28,8 @@ type crawl struct {
 	page    []segment.Objects
 	listed  bool
 	started time.Time
+	// forgotten is the catalog's count from before page was listed.
+	forgotten int64
 }
 
 func (c *Catalog) newCrawl(prefix string) *crawl {
@@ -39,6 +41,7 @@ func (w *crawl) done() bool { return w.walk.Done() && !w.listed }
 // step may be called again after an error.
 func (w *crawl) step(ctx context.Context) (err error) {
 	if !w.listed {
+		w.forgotten = w.catalog.forgotten.Load()
 		if w.page, err = w.walk.Next(ctx); err != nil {
 			return err
 		}
@@ -50,7 +53,7 @@ func (w *crawl) step(ctx context.Context) (err error) {
 	} else if len(w.page) > 0 {
 		through = w.page[len(w.page)-1].ID.Dir()
 	}
-	if err := w.catalog.compare(ctx, w.page, w.after, through); err != nil {
+	if err := w.catalog.compare(ctx, w.page, w.after, through, w.forgotten); err != nil {
 		return err
 	}
 	w.after, w.listed = through, false
@@ -70,7 +73,7 @@ func (w *crawl) toEnd(ctx context.Context) (pages int, err error) {
 
 // compare picks the segments on which a page and the metadata disagree. The page
 // may be out of date by now, so each is checked again under its lock.
-func (c *Catalog) compare(ctx context.Context, page []segment.Objects, after, through string) error {
+func (c *Catalog) compare(ctx context.Context, page []segment.Objects, after, through string, forgotten int64) error {
 	known, err := c.meta.States(after, through)
 	if err != nil {
 		return err
@@ -82,14 +85,17 @@ func (c *Catalog) compare(ctx context.Context, page []segment.Objects, after, th
 		}
 	}
 	c.mu.Unlock()
-	var differing []segment.Objects
+	var added, differing []segment.Objects
 	for _, found := range page {
 		state := known[found.ID.Dir()]
 		delete(known, found.ID.Dir())
 		// If a delete overlaps a copy of ours, the manifest is there for a moment without its data.
 		unfinished := state == metadata.CopyStarted && !found.Whole()
 		disagrees := found.Published() != (state == metadata.CopyFinished) && !unfinished
-		if state != metadata.DeleteStarted && (disagrees || found.Deleting() || c.marked(found) || c.isUnreadable(found.ID)) {
+		switch {
+		case state == 0 && found.Whole() && !found.Deleting() && !c.marked(found):
+			added = append(added, found)
+		case state != metadata.DeleteStarted && (disagrees || found.Deleting() || c.marked(found) || c.isUnreadable(found.ID)):
 			differing = append(differing, found)
 		}
 	}
@@ -98,7 +104,24 @@ func (c *Catalog) compare(ctx context.Context, page []segment.Objects, after, th
 			differing = append(differing, segment.Objects{ID: id})
 		}
 	}
-	return storeclient.InParallel(differing, func(found segment.Objects) error {
+	if added, err = c.fromSummaries(ctx, added, forgotten); err != nil {
+		return err
+	}
+	if err := c.indexEach(ctx, append(differing, added...)); err != nil {
+		return err
+	}
+	// So many manifests were read that the next sidecar should be spared them.
+	for i := minSummarySegments; i <= len(added); i++ {
+		if p := added[i-1].ID.Partition; p == added[i-minSummarySegments].ID.Partition {
+			c.summarizeSoon(p)
+		}
+	}
+	return nil
+}
+
+// indexEach reads each segment's manifest, and finishes what its markers show to be unfinished.
+func (c *Catalog) indexEach(ctx context.Context, listed []segment.Objects) error {
+	return storeclient.InParallel(listed, func(found segment.Objects) error {
 		return c.WhenIdle(ctx, found.ID, func(record metadata.Segment) error {
 			if found.Deleting() {
 				return c.finishOthersDelete(ctx, found.ID)
@@ -240,11 +263,10 @@ func (c *Catalog) crawlPartition(ctx context.Context, name ids.Partition) (state
 	if err != nil {
 		return nil, 0, err
 	}
-	keys, err := c.meta.Partitions(name.Topic)
+	topicIDs, err := c.topicIDsOf(name, dirs)
 	if err != nil {
 		return nil, 0, err
 	}
-	topicIDs := map[ids.ID]bool{}
 	// The state is read first, so that the listing has every segment that it confirms.
 	if slices.Contains(dirs, hostedDir) {
 		if state, err = c.ReadState(ctx, name); err != nil {
@@ -254,6 +276,19 @@ func (c *Catalog) crawlPartition(ctx context.Context, name ids.Partition) (state
 	if state.Live() && state.End() > state.StartOffset {
 		topicIDs[state.TopicID] = true
 	}
+	for id := range topicIDs {
+		n, err := c.newCrawl(ids.Partition{Topic: name.Topic, TopicID: id, Number: name.Number}.Prefix()).toEnd(ctx)
+		if pages += n; err != nil {
+			return nil, pages, err
+		}
+	}
+	return state, pages, c.reap(name, state)
+}
+
+// topicIDsOf returns the ids under which the metadata, or a topic's directories, may have a partition.
+func (c *Catalog) topicIDsOf(name ids.Partition, dirs []string) (map[ids.ID]bool, error) {
+	keys, err := c.meta.Partitions(name.Topic)
+	topicIDs := map[ids.ID]bool{}
 	for _, key := range keys {
 		if key.Number == name.Number {
 			topicIDs[PartitionOf(key).TopicID] = true
@@ -264,13 +299,7 @@ func (c *Catalog) crawlPartition(ctx context.Context, name ids.Partition) (state
 			topicIDs[id] = true
 		}
 	}
-	for id := range topicIDs {
-		n, err := c.newCrawl(ids.Partition{Topic: name.Topic, TopicID: id, Number: name.Number}.Prefix()).toEnd(ctx)
-		if pages += n; err != nil {
-			return nil, pages, err
-		}
-	}
-	return state, pages, c.reap(name, state)
+	return topicIDs, err
 }
 
 // listDirs returns the names of the directories right below prefix.

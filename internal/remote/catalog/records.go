@@ -68,7 +68,7 @@ func (c *Catalog) Record(id ids.SegmentID) (metadata.Segment, error) {
 }
 
 // Move takes a segment to the state in next by way of those that Kafka's state
-// machine puts between. The caller has the segment's turn.
+// machine puts between. The caller holds the segment's lock.
 func (c *Catalog) Move(next metadata.Segment) error {
 	id := IDOf(next)
 	old, err := c.Record(id)
@@ -86,6 +86,9 @@ func (c *Catalog) Move(next metadata.Segment) error {
 		if err := c.Write(func() error { return c.meta.Put(append(steps, next)...) }); err != nil {
 			return err
 		}
+	}
+	if old.Metadata != nil && next.Metadata.State == metadata.DeleteFinished {
+		c.forgotten.Add(1)
 	}
 	if c.options.Writer != nil {
 		c.options.Writer.RecordChanged(id)
@@ -126,8 +129,8 @@ func (c *Catalog) noteUnreadable(id ids.SegmentID, err error) {
 	c.unreadable[id] = err
 }
 
-// Unreadable says why "no such offset" would not be an honest answer for p, whose
-// topic id may be zero.
+// Unreadable returns the error of a manifest of p that could not be indexed. While there
+// is one, nobody can tell that an offset does not exist. p's topic id may be zero.
 func (c *Catalog) Unreadable(p ids.Partition) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -99,6 +99,33 @@ func (c *Catalog) View(ctx context.Context, p ids.Partition, toEnd bool) (View, 
 	return c.view(ctx, p, current)
 }
 
+// Listed returns a partition's view as far as it is known, with no request to the store.
+func (c *Catalog) Listed(p ids.Partition) (_ View, ok bool) {
+	if !c.WasListed(p) {
+		return View{}, false
+	}
+	var state *LogState
+	c.mu.Lock()
+	if known, ok := c.scopes.Peek(scopeOf(p)); ok {
+		state = known.state
+	}
+	c.mu.Unlock()
+	summary, err := c.choose(p, state)
+	if err != nil {
+		return View{}, false
+	} else if describes(state, summary) {
+		return HostedView(p, state), true
+	}
+	v, err := c.viewOf(summary)
+	return v, err == nil && summary.Segments > 0
+}
+
+// Follow is View for a reader that waits at a partition's end, or for the partition
+// to exist. All such readers share one check, so the view may be a few seconds old.
+func (c *Catalog) Follow(ctx context.Context, p ids.Partition) (View, error) {
+	return c.view(ctx, p, following)
+}
+
 func (c *Catalog) view(ctx context.Context, p ids.Partition, want freshness) (View, error) {
 	summary, state, err := c.chooseCurrent(ctx, p, want)
 	switch {
