@@ -4,9 +4,12 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"fmt"
+	"io"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -30,9 +33,9 @@ type groupClient struct {
 	broker   *kgo.Broker
 }
 
-func newGroupClient(t *testing.T) *groupClient {
+func newGroupClient(t *testing.T, settings ...string) *groupClient {
 	c := &groupClient{listener: testenv.ReserveAddress(t)}
-	c.rig = newRig(t, "kafka.listen="+c.listener)
+	c.rig = newRig(t, append(settings, "kafka.listen="+c.listener)...)
 	c.connect()
 	return c
 }
@@ -96,8 +99,10 @@ func (c *groupClient) committed(group string, topics []string) (found []string) 
 
 func (c *groupClient) deleteOffset(group, topic string) error {
 	reply := askGroup[*kmsg.OffsetDeleteResponse](c, &kmsg.OffsetDeleteRequest{
-		Group:  group,
-		Topics: []kmsg.OffsetDeleteRequestTopic{{Topic: topic, Partitions: make([]kmsg.OffsetDeleteRequestTopicPartition, 1)}},
+		Group: group,
+		Topics: []kmsg.OffsetDeleteRequestTopic{
+			{Topic: topic, Partitions: make([]kmsg.OffsetDeleteRequestTopicPartition, 1)},
+		},
 	})
 	if reply.ErrorCode != 0 {
 		return kerr.ErrorForCode(reply.ErrorCode)
@@ -238,8 +243,9 @@ func TestAnOutageIsNeverAMissingOffset(t *testing.T) {
 	require.ErrorIs(t, c.commit(commitOf("g", "t", 6)), kerr.CoordinatorLoadInProgress)
 }
 
-func TestAFailedCommitReachesTheClientTheLogAndStatus(t *testing.T) {
-	c := newGroupClient(t)
+func TestAFailedCommitReachesTheClientTheLogStatusAndAMetric(t *testing.T) {
+	metrics := testenv.ReserveAddress(t)
+	c := newGroupClient(t, "metrics.listen="+metrics)
 	c.produce("t", hundred(0))
 	obstacle := filepath.Join(c.dataDir, offsetsFileName+".tmp")
 	require.NoError(t, os.Mkdir(obstacle, 0o700))
@@ -254,6 +260,36 @@ func TestAFailedCommitReachesTheClientTheLogAndStatus(t *testing.T) {
 
 	require.NoError(t, os.Remove(obstacle))
 	require.NoError(t, c.commit(commitOf("g", "t", 5)))
+	require.NoError(t, c.commit(commitOf("g", "t", 6)))
+	page, err := http.Get("http://" + metrics + "/metrics")
+	require.NoError(t, err)
+	defer page.Body.Close()
+	text, err := io.ReadAll(page.Body)
+	require.NoError(t, err)
+	for _, line := range []string{"groups 1", "offset_commits_total 2", "offset_commit_errors_total 1"} {
+		require.Contains(t, string(text), "\ntiercel_kafka_"+line+"\n")
+	}
+}
+
+func TestCommitsToAKnownTopicAskNothingOfTheStore(t *testing.T) {
+	c := newGroupClient(t)
+	c.handIn("t", hundred(0))
+	c.restart("remote.log.manager.task.interval.ms=3600000")
+	c.connect()
+	require.NoError(t, c.commit(commitOf("g", "t", 0)))
+	var requests atomic.Int64
+	c.steps.set(func(s step) error {
+		// The first background pass may still be listing the bucket, but it does not ask for a topic's layout.
+		if s.key == "t/" {
+			requests.Add(1)
+		}
+		return s.do()
+	})
+	for offset := range int64(100) {
+		require.NoError(t, c.commit(commitOf("g", "t", offset)))
+		require.Len(t, c.committed("g", nil), 1)
+	}
+	require.Zero(t, requests.Load())
 }
 
 func TestDamagedOffsetsStopOnlyASidecarThatHasAListener(t *testing.T) {
