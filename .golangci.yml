@@ -9,55 +9,36 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
-    # Imports run cmd, server, fetch, hosted, repair, remote, cache, segment, bucket, store.
+    # `make lint` also checks the order of all imports against docs/architecture.md.
     depguard:
       rules:
         localog:
           files: ["**/localog/**", "!$test"]
           list-mode: lax
-          allow: [github.com/tiercel/tiercel/localog, github.com/tiercel/tiercel/internal/vfs]
+          allow:
+            - github.com/tiercel/tiercel/localog
+            - github.com/tiercel/tiercel/internal/kafkafile
+            - github.com/tiercel/tiercel/internal/vfs
           deny:
             - {pkg: github.com/tiercel/tiercel, desc: localog stands alone}
             - {pkg: google.golang.org, desc: localog imports no gRPC or protobuf}
             - {pkg: github.com/aws, desc: localog imports no S3}
             - {pkg: github.com/minio, desc: localog imports no S3}
-        leaves:
-          files: ["**/localog/batch/**", "**/internal/limit/**", "**/internal/errkind/**", "**/internal/ids/**", "!$test"]
-          list-mode: lax
-          allow: [github.com/tiercel/tiercel/internal/errkind, github.com/tiercel/tiercel/proto]
+        protocols:
+          files: ["**/internal/{grpcapi,kafkaapi}/**"]
           deny:
-            - {pkg: github.com/tiercel/tiercel, desc: this package is a leaf}
-        below-server:
-          files: ["**/internal/**", "**/store/**", "**/metadata/**", "!$test"]
+            - {pkg: github.com/tiercel/tiercel/internal/grpcapi, desc: neither protocol imports the other}
+            - {pkg: github.com/tiercel/tiercel/internal/kafkaapi, desc: neither protocol imports the other}
+        wire-format:
+          files: ["**/internal/**", "!**/internal/{kafkaapi,testenv}/**", "!$test"]
           deny:
-            - {pkg: github.com/tiercel/tiercel/server, desc: nothing calls upward}
-        below-fetch:
-          files: ["**/internal/**", "**/store/**", "**/metadata/**", "!$test"]
+            - {pkg: github.com/twmb/franz-go, desc: only kafkaapi knows Kafka's wire format}
+        pure-decisions:
+          files: ["**/internal/hosted/logstate/**", "!$test"]
           deny:
-            - {pkg: github.com/tiercel/tiercel/internal/fetch, desc: nothing calls upward}
-        below-hosted:
-          files: ["**/internal/{repair,remote,cache,segment,storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
-          list-mode: lax
-          allow: [github.com/tiercel/tiercel/internal/hosted/logstate]
-          deny:
-            - {pkg: github.com/tiercel/tiercel/internal/hosted, desc: nothing calls upward}
-            - {pkg: github.com/tiercel/tiercel/internal/repair, desc: nothing calls upward}
-        below-remote:
-          files: ["**/internal/{cache,segment,storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
-          deny:
-            - {pkg: github.com/tiercel/tiercel/internal/remote, desc: nothing calls upward}
-        below-cache:
-          files: ["**/internal/{segment,storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
-          deny:
-            - {pkg: github.com/tiercel/tiercel/internal/cache, desc: nothing calls upward}
-        below-segment:
-          files: ["**/internal/{storeclient,config}/**", "**/store/**", "**/metadata/**", "!$test"]
-          deny:
-            - {pkg: github.com/tiercel/tiercel/internal/segment, desc: nothing calls upward}
-        metadata:
-          files: ["**/metadata/**", "!$test"]
-          deny:
-            - {pkg: github.com/tiercel/tiercel/store, desc: metadata knows nothing of the bucket}
+            - {pkg: context, desc: logstate does no I/O}
+            - {pkg: os, desc: logstate does no I/O}
+            - {pkg: github.com/tiercel/tiercel/store, desc: logstate does no I/O}
   exclusions:
     presets: [std-error-handling]
 formatters:

@@ -14,7 +14,8 @@ RACE := $(if $(shell command -v "$$(go env CC)"),-race)
 COMPOSE ?= docker compose
 
 .PHONY: help build image plugin lint generate
-.PHONY: test test-quick test-large test-deploy test-kafka test-kafka-all test-seaweedfs test-compose soak
+.PHONY: test test-quick test-large test-deploy test-kafka test-kafka-all test-seaweedfs test-compose
+.PHONY: test-scale test-model test-clients soak
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -53,13 +54,16 @@ test-kafka-all: ## Run them with both Kafka versions, and a mixed cluster
 	TIERCEL_TEST_KAFKA=all go test -count=1 -timeout 60m -run '^TestKafka' ./integration/kafka
 
 test-seaweedfs: ## Run the store conformance suite on SeaweedFS
-	TIERCEL_TEST_SEAWEEDFS=1 go test -count=1 -run SeaweedFS ./store
+	TIERCEL_TEST_SEAWEEDFS=1 go test -count=1 -run SeaweedFS ./store ./internal/storeclient
 
 test-compose: ## Run the suite against the MinIO of integration/docker-compose.yml
 	trap '$(COMPOSE) -f integration/docker-compose.yml down --volumes' EXIT; \
 	$(COMPOSE) -f integration/docker-compose.yml up --build --detach --wait; \
 	TIERCEL_TEST_S3_ENDPOINT=http://127.0.0.1:$${MINIO_PORT:-9000} \
 	TIERCEL_TEST_S3_ACCESS_KEY=tiercel TIERCEL_TEST_S3_SECRET_KEY=tiercel-secret $(MAKE) test
+
+test-scale: ## Count the requests that reading a partition of 10,000 segments takes
+	TIERCEL_TEST_SCALE=1 go test -count=1 -v -timeout 30m -run '^TestLargePartitionIsCheap' ./internal/sidecar
 
 soak: ## Kill a busy sidecar 200 times, behind a faulty store
 	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak' ./integration/soak
@@ -68,7 +72,7 @@ soak: ## Kill a busy sidecar 200 times, behind a faulty store
 
 BENCH := go test -run '^$$' -timeout 90m
 
-bench: ## Measure everything beside its peers (45 minutes, 50 GiB of free disk)
+bench: ## Measure everything beside its peers (over an hour, 50 GiB of free disk)
 	@$(MAKE) --no-print-directory -j1 bench-sidecar bench-localog bench-kafka
 
 bench-sidecar: ## Measure copies and fetches; takes ROWS, SCALE and ROUNDS
@@ -105,6 +109,7 @@ generate: ## Regenerate the code and descriptors of proto/
 lint: ## Run the linters, and check that generated files are current
 	go vet ./...
 	golangci-lint run
+	go test -count=1 -run '^TestImportsFollow' ./integration
 	cd integration/deploy && golangci-lint run && go mod tidy -diff
 	buf lint
 	mvn -B -q -f plugin spotless:check

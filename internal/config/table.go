@@ -128,7 +128,7 @@ var table = []section{
 			doc: "The most bytes that one `Fetch` or `ReadSegment` returns. A fetch's first batch is returned even " +
 				"if it is larger."},
 		{key: "memory.budget.bytes", def: "134217728", field: size(16*mib, noMax, func(c *Config) *int64 { return &c.MemoryBudgetBytes }),
-			doc: "The memory that fetches, uploads and read-ahead share. Work that does not fit waits until memory " +
+			doc: "The memory that requests, replies, copies and read-ahead share. Work that does not fit waits until memory " +
 				"is free."},
 		{key: "cache.memory.bytes", def: "134217728", field: size(4<<20, noMax, func(c *Config) *int64 { return &c.CacheMemoryBytes }),
 			doc: "The size of the cache of remote data in memory."},
