@@ -3,18 +3,18 @@ package config
 import (
 	"bytes"
 	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"regexp"
-	"strconv"
 	"strings"
 	"unicode"
 	"unicode/utf16"
 	"unicode/utf8"
 
-	"github.com/magiconair/properties"
+	"golang.org/x/text/encoding/charmap"
 )
 
 const maxFileBytes = 1 << 20
@@ -44,9 +44,15 @@ func ReadProperties(path string) ([]Property, error) {
 	return entries, nil
 }
 
-// parseProperties joins continued lines itself, since the library mishandles
-// them after CRLF and inside keys, and keeps no line numbers.
-func parseProperties(content []byte) ([]Property, error) {
+var (
+	// entryPattern splits a line into a key, which is in one of the first two groups, and a value. The first group
+	// lets a plain key be followed by no-break spaces, which text pasted from a web page may have.
+	entryPattern  = regexp.MustCompile(`^(?:([\w.-]+)\p{Zs}+|((?:\\.|[^ \t\f=:\\])+))[ \t\f]*[=:]?[ \t\f]*(.*)`)
+	escapePattern = regexp.MustCompile(`(?:\\u[[:xdigit:]]{4})+|\\.`)
+	lineEnding    = regexp.MustCompile(`\r\n?|\n`)
+)
+
+func parseProperties(content []byte) (entries []Property, err error) {
 	if len(content) > maxFileBytes {
 		return nil, fmt.Errorf("a settings file has at most %d bytes", maxFileBytes)
 	}
@@ -54,117 +60,92 @@ func parseProperties(content []byte) ([]Property, error) {
 	if err != nil {
 		return nil, err
 	}
-	var entries []Property
-	lines := strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), "\n")
+	// The added line ends an entry that the file's last line continues.
+	lines := append(lineEnding.Split(text, -1), "")
 	for i := 0; i < len(lines); i++ {
-		first, piece := i+1, trimIndent(lines[i])
-		if piece == "" || piece[0] == '#' || piece[0] == '!' {
+		number, line := i+1, trimIndent(lines[i])
+		var joined strings.Builder
+		for isEntry := !isBlankOrComment(line); isEntry && isContinued(line); line = trimIndent(lines[i]) {
+			joined.WriteString(line[:len(line)-1])
+			i++
+		}
+		line = joined.String() + line
+		if isBlankOrComment(line) {
 			continue
 		}
-		var line strings.Builder
-		for isContinued(piece) {
-			line.WriteString(piece[:len(piece)-1])
-			if piece = ""; i+1 < len(lines) {
-				i++
-				piece = trimIndent(lines[i])
-			}
+		match := entryPattern.FindStringSubmatch(line)
+		if match == nil {
+			return nil, fmt.Errorf("line %d: a value has no key", number)
 		}
-		line.WriteString(piece)
-		parsed, err := parseLine(line.String())
-		if err != nil {
-			return nil, fmt.Errorf("line %d: %w", first, err)
+		key, keyOK := unescape(match[1] + match[2])
+		value, valueOK := unescape(match[3])
+		if !keyOK || !valueOK {
+			return nil, fmt.Errorf(`line %d: \u needs four hex digits; write a backslash as \\`, number)
 		}
-		for key, value := range parsed {
-			entries = append(entries, Property{Key: key, Value: value, Line: first})
-		}
+		entries = append(entries, Property{Key: key, Value: value, Line: number})
 	}
 	return entries, nil
 }
 
-// trimIndent also drops byte-order marks, which joining files leaves mid-text.
+// trimIndent also drops byte-order marks, which are left in the middle of a text when files are concatenated.
 func trimIndent(line string) string {
 	return strings.TrimLeftFunc(line, func(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) })
 }
 
-func isContinued(line string) bool {
-	return (len(line)-len(strings.TrimRight(line, `\`)))%2 == 1
-}
+func isBlankOrComment(line string) bool { return line == "" || line[0] == '#' || line[0] == '!' }
 
-var (
-	// escapes matches a surrogate pair, or any other escape so as to skip it.
-	escapes = regexp.MustCompile(`\\u([dD][89abAB][[:xdigit:]]{2})\\u([dD][c-fC-F][[:xdigit:]]{2})|\\.`)
-	// separator matches the first = or : and the spaces before it, which text
-	// pasted from a web page may have as no-break spaces.
-	separator = regexp.MustCompile(`^([\w.-]+)\p{Zs}+([=:]?)`)
-)
+func isContinued(line string) bool { return (len(line)-len(strings.TrimRight(line, `\`)))%2 == 1 }
 
-func parseLine(line string) (map[string]string, error) {
-	if strings.IndexAny(line, "=:") == 0 {
-		return nil, errors.New("a value has no key")
-	}
-	line = separator.ReplaceAllString(line, "$1 $2")
-	// The library would decode each half of a pair to U+FFFD.
-	line = escapes.ReplaceAllStringFunc(line, func(escape string) string {
-		if len(escape) != len(`\ud83d\ude00`) {
-			return escape
+// unescape replaces Java's backslash escapes. It reports false for a \u that lacks its four hex digits.
+func unescape(text string) (string, bool) {
+	ok := true
+	text = escapePattern.ReplaceAllStringFunc(text, func(escape string) string {
+		if i := strings.IndexByte("tnrf", escape[1]); i >= 0 {
+			return "\t\n\r\f"[i : i+1]
+		} else if escape[1] != 'u' {
+			return escape[1:]
 		}
-		high, _ := strconv.ParseInt(escape[2:6], 16, 32)
-		low, _ := strconv.ParseInt(escape[8:], 16, 32)
-		return string(utf16.DecodeRune(rune(high), rune(low)))
+		units, _ := hex.DecodeString(strings.ReplaceAll(escape, `\u`, "")) // The pattern has checked the digits.
+		ok = ok && len(units) > 0
+		return fromUTF16(units, binary.BigEndian)
 	})
-	loader := properties.Loader{Encoding: properties.UTF8, DisableExpansion: true}
-	parsed, err := loader.LoadBytes([]byte(line))
-	if err != nil {
-		return nil, errors.New(`\u needs four hex digits; write a backslash as \\`)
-	}
-	return parsed.Map(), nil
+	return text, ok
 }
 
-// decodeText reads UTF-8, UTF-16 of either order with or without a byte-order
-// mark, and otherwise Java's ISO-8859-1.
+// fromUTF16 gives each stray surrogate its own U+FFFD, as every release has. x/text's decoder merges some of them.
+func fromUTF16(content []byte, order binary.ByteOrder) string {
+	units := make([]uint16, len(content)/2)
+	_, _ = binary.Decode(content, order, units) // It fails only if content is too short.
+	return string(utf16.Decode(units))
+}
+
+// decodeText reads UTF-8, UTF-16 of either byte order with or without a byte-order mark, and Java's ISO-8859-1.
+// Each of these is a released promise, which is why this file, unlike any other, has its encoding detected.
 func decodeText(content []byte) (string, error) {
-	var text string
-	switch order := utf16Order(content); {
-	case order != nil:
+	var order binary.ByteOrder
+	switch {
+	case len(content) < 2:
+	case content[1] == 0 || string(content[:2]) == "\xff\xfe":
+		order = binary.LittleEndian
+	case content[0] == 0 || string(content[:2]) == "\xfe\xff":
+		order = binary.BigEndian
+	}
+	if order != nil {
 		if len(content)%2 != 0 {
 			return "", errors.New("the file looks like UTF-16, but ends inside a character")
 		}
-		units := make([]uint16, len(content)/2)
-		for i := range units {
-			units[i] = order.Uint16(content[2*i:])
-		}
-		text = string(utf16.Decode(units))
-	case utf8.Valid(content):
-		text = string(content)
-	default:
-		// By line, so that one stray byte in a comment does not change the rest.
-		var lines strings.Builder
-		for line := range bytes.Lines(bytes.TrimPrefix(content, []byte("\ufeff"))) {
-			if utf8.Valid(line) {
-				lines.Write(line)
-				continue
-			}
-			for _, b := range line {
-				lines.WriteRune(rune(b))
-			}
-		}
-		text = lines.String()
+		content = []byte(fromUTF16(content, order))
 	}
-	if strings.Contains(text, "\x00") {
+	if bytes.IndexByte(content, 0) >= 0 {
 		return "", errors.New("not a text file in UTF-8, UTF-16 or ISO-8859-1")
 	}
-	// DOS tools end a file with Ctrl-Z.
-	return strings.TrimSuffix(text, "\x1a"), nil
-}
-
-func utf16Order(content []byte) binary.ByteOrder {
-	switch {
-	case len(content) < 2:
-		return nil
-	case content[0] == 0xff && content[1] == 0xfe, content[1] == 0:
-		return binary.LittleEndian
-	case content[0] == 0xfe && content[1] == 0xff, content[0] == 0:
-		return binary.BigEndian
+	// Each line is judged by itself, so that one stray byte in a comment does not change how the rest is read.
+	var text []byte
+	for line := range bytes.Lines(bytes.TrimPrefix(content, []byte("\ufeff"))) {
+		if !utf8.Valid(line) {
+			line, _ = charmap.ISO8859_1.NewDecoder().Bytes(line) // Every byte is a character.
+		}
+		text = append(text, line...)
 	}
-	return nil
+	return strings.TrimSuffix(string(text), "\x1a"), nil // DOS tools end a file with Ctrl-Z.
 }

@@ -56,6 +56,12 @@ func TestPropertiesKeepTextAndLines(t *testing.T) {
 	assert.Equal(t, []Property{{"a", "${HOME}/${a}", 1}, {"b", `x\`, 3}, {"c", `😀 \ud83d`, 4}, {"d#e", "", 5}, {"f", "", 7}}, entries)
 }
 
+func TestPropertiesEscapes(t *testing.T) {
+	entries, err := parseProperties([]byte(`a\ b\=c\u003a = \t\n\r\f\é\ude00\ude00==`))
+	require.NoError(t, err)
+	assert.Equal(t, []Property{{"a b=c:", "\t\n\r\fé\ufffd\ufffd==", 1}}, entries)
+}
+
 func TestPropertiesRefusals(t *testing.T) {
 	for content, want := range map[string]string{
 		"a=1\n=2":                           "line 2: a value has no key",
