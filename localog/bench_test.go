@@ -158,7 +158,8 @@ func BenchmarkRollLatency(b *testing.B) {
 func pourUntilKilled(args []string) error {
 	l, err := Open(args[0], quiet(segmentsOf(MaxSegmentBytes)))
 	for data := randomBatch(16300); err == nil; {
-		if err = pour(l, data, 1<<20); err == nil {
+		err = pour(l, data, 1<<20)
+		if err == nil {
 			_, err = fmt.Println(l.size())
 		}
 	}

@@ -13,8 +13,8 @@ import (
 	"github.com/tiercel/tiercel/internal/kafkafile"
 )
 
-// With several directories, each keeps a catalog of where the others' logs are.
-// So the logs of one that fails are offline, and nobody creates them anew.
+// With several log directories, each keeps a catalog of where every log is. If a directory fails, its logs are then
+// known to be offline, and are not created again, empty, in another directory.
 
 func (m *Manager) writeCatalogs() {
 	if len(m.dirs) == 1 {
@@ -52,7 +52,7 @@ func (m *Manager) readCatalogs() {
 		for p, path := range places {
 			i := slices.IndexFunc(m.dirs, func(d *logDir) bool { return d.path == path && d.err != nil })
 			if _, known := m.logs[p]; !known && i >= 0 {
-				m.logs[p] = placed{dir: m.dirs[i], err: m.dirs[i].failure()}
+				m.logs[p] = logEntry{dir: m.dirs[i], err: m.dirs[i].failure()}
 			} else if !known {
 				m.logger.Warn("a log is no longer in its directory: is the drive mounted?", "partition", p.String(), "dir", path)
 			}

@@ -11,9 +11,8 @@ import (
 	"github.com/tiercel/tiercel/internal/vfs"
 )
 
-// The checkpoint file has three blocks, which are overwritten in place so that
-// a full disk cannot get in the way. The first two take turns to hold the
-// checkpoint. The third holds the sync mark.
+// The checkpoint file has three blocks, which are overwritten in place so that writing works on a full disk.
+// Checkpoints alternate between the first two. The third holds the sync mark.
 const (
 	blockBytes        = 4096
 	markBlock         = 2
@@ -26,8 +25,8 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // checkpoint is a log's durable state. Its fields, in order, are the stored format.
 type checkpoint struct {
-	Sequence      int64 // of two sound blocks, the greater counts
-	Generation    int64 // grows whenever offsets are given up
+	Sequence      int64 // of two valid blocks, the one with the greater sequence is current
+	Generation    int64 // raised by each truncation and restart
 	Restarting    bool  // every segment is to be replaced by an empty one at Base
 	Contiguous    bool  // up to Base, each segment starts where the one before ends
 	StartOffset   int64
@@ -37,8 +36,9 @@ type checkpoint struct {
 	Tip  tip
 }
 
-// syncMark is written after each sync and is not itself synced. Whichever one
-// survives is true, so it tells damage from a torn tail past the recovery point.
+// syncMark says how far the log has been synced. It is written after each sync and is not itself synced, so a crash may
+// leave an older mark, which is still true. Past the recovery point, recovery uses it to tell damage in synced data
+// from a torn tail.
 type syncMark struct {
 	Generation int64
 	Offset     int64  // every record below it was synced
@@ -129,7 +129,8 @@ func (l *Log) save(c checkpoint) error {
 	if c == l.saved {
 		return nil
 	}
-	// A recovery point may be lost with a damaged block, but these may not.
+	// If one block is damaged, an older recovery point is harmless, but an older start offset, generation or restart
+	// flag is not. A change to those is written to both blocks.
 	copies := 1
 	if c.StartOffset != l.saved.StartOffset || c.Generation != l.saved.Generation || c.Restarting != l.saved.Restarting {
 		copies = 2
@@ -150,7 +151,7 @@ func (l *Log) save(c checkpoint) error {
 }
 
 func (l *Log) writeSyncMark(mark syncMark) {
-	// Without the mark, recovery only knows less.
+	// A failure is ignored: recovery then uses an older mark, which is still true.
 	_ = l.checkpointFile.Use(func(f vfs.File) error {
 		return f.WriteAt([][]byte{encodeBlock(mark)}, markBlock*blockBytes)
 	})

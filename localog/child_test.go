@@ -39,7 +39,8 @@ func killAt(t testing.TB, cmd *exec.Cmd, target int64) (last int64) {
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 	for lines := bufio.NewScanner(out); lines.Scan(); {
-		if last, err = strconv.ParseInt(lines.Text(), 10, 64); err != nil || last >= target {
+		last, err = strconv.ParseInt(lines.Text(), 10, 64)
+		if err != nil || last >= target {
 			_ = cmd.Process.Kill()
 		}
 	}
@@ -58,7 +59,8 @@ func appendUntilKilled(args []string) error {
 	l, err := Open(args[0], killableOptions())
 	for err == nil {
 		end := l.Offsets().End
-		if _, err = l.Append(sizedBatch(end, 200), AppendOptions{Buffered: end%7 != 0}); err == nil {
+		_, err = l.Append(sizedBatch(end, 200), AppendOptions{Buffered: end%7 != 0})
+		if err == nil {
 			_, err = fmt.Println(end + 1)
 		}
 	}

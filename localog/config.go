@@ -19,7 +19,7 @@ type Config struct {
 	SegmentBytes    int64
 	SegmentMs       int64
 	SegmentJitterMs int64
-	// SegmentIndexBytes counts for each GiB of SegmentBytes, if that passes MaxKafkaSegmentBytes.
+	// SegmentIndexBytes is allowed once for each GiB of SegmentBytes, if SegmentBytes exceeds MaxKafkaSegmentBytes.
 	SegmentIndexBytes  int64
 	IndexIntervalBytes int64
 	MaxMessageBytes    int64

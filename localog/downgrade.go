@@ -83,7 +83,8 @@ func Downgrade(ctx context.Context, dir string, opts DowngradeOptions) error {
 
 	cuts, err := e.readJournal(dir)
 	if errors.Is(err, fs.ErrNotExist) {
-		if cuts, err = e.planCuts(ctx, dir); err != nil || len(cuts) == 0 {
+		cuts, err = e.planCuts(ctx, dir)
+		if err != nil || len(cuts) == 0 {
 			return markFull(err)
 		}
 		err = e.writeJournal(dir, cuts)
@@ -99,7 +100,7 @@ func Downgrade(ctx context.Context, dir string, opts DowngradeOptions) error {
 	return markFull(err)
 }
 
-// planCuts leaves the log recovered and closed.
+// planCuts recovers and closes the log, and returns where to split its large segments.
 func (e *env) planCuts(ctx context.Context, dir string) (cuts []cut, err error) {
 	l, err := e.openLog(dir, e.defaults)
 	if err != nil {

@@ -33,7 +33,7 @@ func (l *Log) StartEpoch(epoch int32) error {
 		if current := currentEpoch(l.epochs); epoch < current {
 			return fmt.Errorf("%w: leader epoch %d is below the latest, %d", ErrInvalidArgument, epoch, current)
 		}
-		// The entry must not outlive the records before it.
+		// Sync first, so that a crash cannot keep the new epoch and lose the records before it.
 		if err := l.Sync(); err != nil {
 			return err
 		}
@@ -67,7 +67,7 @@ func currentEpoch(epochs []EpochStart) int32 {
 	return epochs[len(epochs)-1].Epoch
 }
 
-// withEpoch returns the history after a batch. Entries that contradict the batch go.
+// withEpoch returns the history after a batch with this epoch and base offset. It drops entries that contradict it.
 func withEpoch(epochs []EpochStart, epoch int32, offset int64) (_ []EpochStart, changed bool) {
 	n := len(epochs)
 	if epoch < 0 || n > 0 && epochs[n-1].Epoch == epoch && epochs[n-1].Offset <= offset {
@@ -159,7 +159,7 @@ func (r *recovery) loadEpochs() error {
 			return err
 		}
 	}
-	// Kafka writes its file after the batches, so that may be behind.
+	// Kafka writes its epoch file after the batches, so the file may lack the newest epochs.
 	for _, e := range r.seenEpochs {
 		if len(epochs) == 0 || e.Epoch > currentEpoch(epochs) {
 			epochs, _ = withEpoch(epochs, e.Epoch, e.Offset)
@@ -170,7 +170,7 @@ func (r *recovery) loadEpochs() error {
 	if err := r.setEpochs(epochs); !isFull(err) || len(epochsBefore(r.epochs, end+1)) < len(r.epochs) {
 		return err
 	}
-	r.epochs = epochs // the next open can work out the same from the file as it is
+	r.epochs = epochs // The disk is full, but the next open derives the same history from the old file.
 	return nil
 }
 
@@ -195,7 +195,7 @@ func (l *Log) findEpochs() (epochs []EpochStart, err error) {
 		if err != nil {
 			return nil, err
 		}
-		s.file.Rest()
+		s.file.CloseIfIdle()
 	}
 	return epochs, nil
 }

@@ -15,7 +15,7 @@ var (
 	// ErrOutOfRange means that an offset is not in the local log, or that the
 	// log was truncated under a reader.
 	ErrOutOfRange = errors.New("offset out of range")
-	// ErrTooLarge means that a batch passes max.message.bytes, or an append segment.bytes.
+	// ErrTooLarge means that a batch exceeds max.message.bytes, or that an append exceeds segment.bytes.
 	ErrTooLarge = errors.New("append too large")
 	// ErrInvalidBatch means that the bytes of an append are not acceptable batches.
 	ErrInvalidBatch = errors.New("invalid record batch")
@@ -55,7 +55,7 @@ func (e *CorruptError) Error() string {
 // Unwrap returns [ErrCorrupt].
 func (e *CorruptError) Unwrap() error { return ErrCorrupt }
 
-// inFile places a batch's damage in a file, of which the batch package saw the part from start.
+// inFile turns a batch.CorruptError, whose position counts from start, into a CorruptError in the file at path.
 func inFile(err error, path string, start int64) error {
 	if corrupt, ok := errors.AsType[*batch.CorruptError](err); ok {
 		return &CorruptError{path, start + corrupt.Position, corrupt.Reason}
@@ -68,8 +68,8 @@ func isFull(err error) bool {
 	return !errors.Is(err, files.ErrSync) && (errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT))
 }
 
-// isPassing reports whether a failed write did no harm and may work later.
-func isPassing(err error) bool {
+// isTransient reports whether a failed write did no harm and may work later.
+func isTransient(err error) bool {
 	return isFull(err) || errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
 }
 

@@ -134,7 +134,8 @@ func TestEveryOperationFailsInTurn(t *testing.T) {
 			}
 			l.tasks.Wait()
 			op := failed.Load()
-			if reached = op != nil; reached && errors.Is(cause, syscall.ENOSPC) && op.Kind != "sync" && op.Kind != "remove" {
+			reached = op != nil
+			if reached && errors.Is(cause, syscall.ENOSPC) && op.Kind != "sync" && op.Kind != "remove" {
 				require.NoError(t, l.Err(), "no room to %v", op)
 				require.Equal(t, filled(0, end), readAll(t, l))
 			}

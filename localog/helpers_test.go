@@ -133,7 +133,8 @@ func readOnce(l *Log, offset int64, opts ReadOptions) (content []byte, next int6
 func readFrom(l *Log, offset int64) (content []byte, err error) {
 	for {
 		more, next, err := readOnce(l, offset, ReadOptions{MaxBytes: math.MaxInt64, Uncommitted: true})
-		if content = append(content, more...); err != nil || len(more) == 0 {
+		content = append(content, more...)
+		if err != nil || len(more) == 0 {
 			return content, err
 		}
 		offset = next

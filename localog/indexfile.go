@@ -59,7 +59,7 @@ func readIndex(path string, yield func(IndexEntry, error) bool) error {
 		}
 	}
 	switch {
-	case isDoubt(err):
+	case needsScan(err):
 		return &CorruptError{Path: path, Reason: err.Error()}
 	case err == nil && !whole:
 		return &CorruptError{path, info.Size() - info.Size()%format.EntrySize(), "the last entry is cut short"}

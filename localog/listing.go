@@ -73,7 +73,7 @@ func (d listing) leftovers(segments []*segment) (paths []string) {
 	return paths
 }
 
-// isLeftover judges a file by its suffix and its segment, which is nil if there is none.
+// isLeftover reports whether a file with this suffix can be removed. s is its segment, or nil if there is none.
 func isLeftover(suffix string, s *segment) bool {
 	if strings.HasSuffix(suffix, deletedSuffix) || strings.HasSuffix(suffix, kafkafile.Cleaned) {
 		return true

@@ -153,9 +153,9 @@ func (l *Log) notify() {
 	}
 }
 
-// writeFailed takes the log offline, unless the error is nil or will pass.
+// writeFailed takes the log offline, unless err is nil or transient.
 func (l *Log) writeFailed(err error) error {
-	if err == nil || isPassing(err) {
+	if err == nil || isTransient(err) {
 		return markFull(err)
 	}
 	return l.goOffline(err)
@@ -210,7 +210,7 @@ func (l *Log) Close() error {
 		defer l.stop(ErrClosed)
 		l.mu.Lock()
 		s := l.active()
-		s.pause()
+		s.finishIndexes()
 		l.mu.Unlock()
 		if err := l.Sync(); err != nil {
 			return err

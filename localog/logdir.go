@@ -41,7 +41,8 @@ func (m *Manager) openDirs(paths []string) error {
 		}
 		d := &logDir{path: absolute}
 		m.dirs = append(m.dirs, d)
-		if d.err = m.openDir(d); errors.Is(d.err, ErrLocked) || errors.Is(d.err, ErrInvalidArgument) {
+		d.err = m.openDir(d)
+		if errors.Is(d.err, ErrLocked) || errors.Is(d.err, ErrInvalidArgument) {
 			return d.err
 		} else if d.err != nil {
 			m.logger.Error("log directory is offline", "dir", d.path, "error", d.err)
@@ -97,7 +98,7 @@ func (m *Manager) found(p Partition, d *logDir) {
 	if info, err := m.fs.Stat(d.pathOf(p)); err == nil && !info.IsDir() {
 		return
 	}
-	entry := placed{dir: d}
+	entry := logEntry{dir: d}
 	if other, ok := m.logs[p]; ok {
 		entry.err = offline(d.pathOf(p), fmt.Errorf("the partition is also in %s: remove one of the two", other.dir.path))
 		m.logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
@@ -105,9 +106,9 @@ func (m *Manager) found(p Partition, d *logDir) {
 	m.logs[p] = entry
 }
 
-// byRoom returns the working directories, the best for p first. Those with a
-// log that has failed come last.
-func (m *Manager) byRoom(p Partition) []*logDir {
+// byFreeSpace returns the working directories, ordered by free space per log, most first. Directories that hold an
+// offline log come last. It counts p towards the first, so that logs created at the same time are spread out.
+func (m *Manager) byFreeSpace(p Partition) []*logDir {
 	dirs := slices.DeleteFunc(slices.Clone(m.dirs), func(d *logDir) bool { return d.err != nil })
 	if len(dirs) == 1 {
 		return dirs
@@ -119,7 +120,8 @@ func (m *Manager) byRoom(p Partition) []*logDir {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, entry := range m.logs {
-		if logs[entry.dir]++; entry.log != nil && errors.Is(entry.log.Err(), ErrOffline) {
+		logs[entry.dir]++
+		if entry.log != nil && errors.Is(entry.log.Err(), ErrOffline) {
 			free[entry.dir] = 0
 		}
 	}

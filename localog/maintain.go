@@ -16,7 +16,8 @@ const (
 
 // maintenance is the state of a log's background work. An idle log has no goroutine.
 type maintenance struct {
-	// Bytes appended since the log was opened: in all, and when each kind of work last began or ended.
+	// appended counts the bytes appended since the log was opened. The others are its value when that work last
+	// happened.
 	appended, writebackBegun, checkpointBegun, checkpointEnded int64
 
 	writingBack, checkpointing task
@@ -26,9 +27,10 @@ type maintenance struct {
 
 type task struct{ running, again bool }
 
-// start runs work in the background, once more if it is running now. The caller holds mu.
+// start runs work in the background. If it is running already, it runs once more afterwards. The caller holds mu.
 func (l *Log) start(t *task, work func()) {
-	if t.again = true; t.running || l.err != nil {
+	t.again = true
+	if t.running || l.err != nil {
 		return
 	}
 	t.running = true
@@ -45,7 +47,7 @@ func (l *Log) start(t *task, work func()) {
 	})
 }
 
-// wrote starts the work that an append has made due. The caller holds mu.
+// wrote counts an append of size bytes, and starts any writeback or checkpoint that is now due. The caller holds mu.
 func (l *Log) wrote(size int64) {
 	l.appended += size
 	if l.appended-l.writebackBegun >= l.limits.writebackBytes {
@@ -57,7 +59,7 @@ func (l *Log) wrote(size int64) {
 	}
 }
 
-// writeBack keeps the disk busy, so that no sync finds much left to do.
+// writeBack asks the kernel to start writing recent appends to disk, so that the next sync has little left to do.
 func (l *Log) writeBack() {
 	const pageMask = 64<<10 - 1 // leave the page that is still being filled
 	l.mu.Lock()
@@ -82,13 +84,14 @@ func (l *Log) writeBack() {
 	}
 }
 
-// outrunsRecovery reports whether an append would leave too much to scan after a crash.
+// outrunsRecovery reports whether an append of size bytes would put the end of the log too far past the recovery point,
+// and so leave too much to scan after a crash.
 func (l *Log) outrunsRecovery(size int64) bool {
 	behind := l.appended - l.checkpointEnded
 	return behind > 0 && behind+size > l.limits.recoveryBytes
 }
 
-// catchUp moves the recovery point far enough for an append.
+// catchUp writes a checkpoint if an append of size bytes needs the recovery point to move first.
 func (l *Log) catchUp(size int64) error {
 	return l.maintaining(func() error {
 		l.mu.Lock()
@@ -125,9 +128,9 @@ func (l *Log) checkpoint() error {
 	if err == nil {
 		err = l.save(point)
 	}
-	// With no room for indexes, copying and releasing segments is the way out.
+	// On a full disk the segments count as synced even without indexes, because copying and releasing them frees space.
 	if err == nil || isFull(err) {
-		l.announce(segments[:len(segments)-1], err == nil)
+		l.markSynced(segments[:len(segments)-1], err == nil)
 	}
 	if err != nil {
 		return l.retryLater(l.writeFailed(err))
@@ -165,19 +168,19 @@ func (l *Log) syncIndexes(segments []*segment) error {
 	return nil
 }
 
-// announce marks sealed segments as synced.
-func (l *Log) announce(sealed []*segment, indexed bool) {
+// markSynced marks sealed segments as synced, and calls OnSealed if any of them was not synced before.
+func (l *Log) markSynced(sealed []*segment, indexed bool) {
 	for _, s := range sealed {
-		s.rest()
+		s.closeIfIdle()
 	}
-	news := false
+	anyNew := false
 	l.mu.Lock()
 	for _, s := range sealed {
-		news = news || !s.synced
+		anyNew = anyNew || !s.synced
 		s.synced, s.indexed = true, indexed
 	}
 	l.mu.Unlock()
-	if news && l.onSealed != nil {
+	if anyNew && l.onSealed != nil {
 		go l.onSealed(l)
 	}
 }

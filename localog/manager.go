@@ -23,14 +23,14 @@ type Manager struct {
 	catalogMu sync.Mutex
 
 	mu          sync.Mutex // guards what follows
-	logs        map[Partition]placed
+	logs        map[Partition]logEntry
 	changing    map[Partition]*logDir // being created or deleted, with the directory once it is chosen
 	changeEnded sync.Cond
 	closed      bool
 }
 
-// claim waits until nobody else is creating or deleting p, and returns the function that ends the claim.
-func (m *Manager) claim(p Partition) (release func()) {
+// lockForChange waits until nobody else is creating or deleting p, and returns the function that unlocks it.
+func (m *Manager) lockForChange(p Partition) (release func()) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, busy := m.changing[p]; busy; _, busy = m.changing[p] {
@@ -45,8 +45,8 @@ func (m *Manager) claim(p Partition) (release func()) {
 	}
 }
 
-// placed is a partition in a directory, with its log or the reason why it has none.
-type placed struct {
+// logEntry is a partition's directory, with its open log or the reason why it could not be opened.
+type logEntry struct {
 	dir *logDir
 	log *Log
 	err error
@@ -62,7 +62,7 @@ func OpenManager(dirs []string, opts Options) (*Manager, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{env: e, logs: map[Partition]placed{}, changing: map[Partition]*logDir{}}
+	m := &Manager{env: e, logs: map[Partition]logEntry{}, changing: map[Partition]*logDir{}}
 	m.changeEnded.L = &m.mu
 	if err := m.openDirs(dirs); err != nil {
 		for _, d := range m.dirs {
@@ -91,33 +91,34 @@ func (m *Manager) configOf(p Partition) Config {
 }
 
 func (m *Manager) open(p Partition, d *logDir) {
-	entry := placed{dir: d}
-	if entry.log, entry.err = m.openLog(d.pathOf(p), m.configOf(p)); entry.err != nil {
+	entry := logEntry{dir: d}
+	entry.log, entry.err = m.openLog(d.pathOf(p), m.configOf(p))
+	if entry.err != nil {
 		m.logger.Error("log is offline", "dir", d.pathOf(p), "error", entry.err)
 		entry.err = offline(d.pathOf(p), markFull(entry.err))
 	}
 	m.put(p, entry)
 }
 
-func (m *Manager) put(p Partition, entry placed) {
+func (m *Manager) put(p Partition, entry logEntry) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.logs[p] = entry
 }
 
-func (m *Manager) lookUp(p Partition) (placed, error) {
+func (m *Manager) lookUp(p Partition) (logEntry, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	entry, ok := m.logs[p]
 	if m.closed {
-		return placed{}, ErrClosed
+		return logEntry{}, ErrClosed
 	} else if !ok {
-		return placed{}, fmt.Errorf("%w: %q", ErrNotFound, p.String())
+		return logEntry{}, fmt.Errorf("%w: %q", ErrNotFound, p.String())
 	}
 	return entry, nil
 }
 
-func (p placed) failure() error {
+func (p logEntry) failure() error {
 	if p.log != nil {
 		return p.log.Err()
 	}
@@ -151,14 +152,14 @@ func (m *Manager) Create(p Partition, origin Origin) (*Log, error) {
 	if err := cmp.Or(p.validate(), origin.validate()); err != nil {
 		return nil, err
 	}
-	defer m.claim(p)()
+	defer m.lockForChange(p)()
 	if _, err := m.lookUp(p); err == nil {
 		return nil, fmt.Errorf("%w: %s", ErrExists, p)
 	} else if !errors.Is(err, ErrNotFound) {
 		return nil, err
 	}
 	var failures error
-	for _, d := range m.byRoom(p) {
+	for _, d := range m.byFreeSpace(p) {
 		visible, err := m.createIn(d, p, origin)
 		if !visible {
 			failures = errors.Join(failures, err)
@@ -169,13 +170,13 @@ func (m *Manager) Create(p Partition, origin Origin) (*Log, error) {
 			l, err = m.openLog(d.pathOf(p), m.configOf(p))
 		}
 		if err == nil {
-			m.put(p, placed{dir: d, log: l})
+			m.put(p, logEntry{dir: d, log: l})
 			m.writeCatalogs()
 			return l, nil
 		}
-		// Nobody has seen the log, so it can go again.
+		// No caller has seen the log yet, so it is safe to remove.
 		if undoErr := m.remove(p, d); undoErr != nil {
-			m.put(p, placed{dir: d, err: offline(d.pathOf(p), undoErr)})
+			m.put(p, logEntry{dir: d, err: offline(d.pathOf(p), undoErr)})
 		}
 		return nil, markFull(err)
 	}
@@ -188,7 +189,8 @@ func (m *Manager) Create(p Partition, origin Origin) (*Log, error) {
 // createIn builds the directory under a name that a restart removes, and then renames it.
 func (m *Manager) createIn(d *logDir, p Partition, origin Origin) (visible bool, err error) {
 	staging := filepath.Join(d.path, p.deletedName())
-	if err = m.fs.Mkdir(staging); err == nil {
+	err = m.fs.Mkdir(staging)
+	if err == nil {
 		err = m.initialize(staging, origin)
 	}
 	if err == nil {
@@ -203,7 +205,7 @@ func (m *Manager) createIn(d *logDir, p Partition, origin Origin) (visible bool,
 // Delete closes a log and durably removes it, even if it is damaged. Deleting
 // what is absent succeeds. A log in a directory that is offline cannot be deleted.
 func (m *Manager) Delete(p Partition) error {
-	defer m.claim(p)()
+	defer m.lockForChange(p)()
 	entry, err := m.lookUp(p)
 	if errors.Is(err, ErrNotFound) {
 		return nil
@@ -223,17 +225,17 @@ func (m *Manager) Delete(p Partition) error {
 
 // remove takes a closed log's directory away. If it fails, the directory is where it was.
 func (m *Manager) remove(p Partition, d *logDir) error {
-	doomed := filepath.Join(d.path, p.deletedName())
-	if err := m.fs.Rename(d.pathOf(p), doomed); err != nil {
+	renamed := filepath.Join(d.path, p.deletedName())
+	if err := m.fs.Rename(d.pathOf(p), renamed); err != nil {
 		return err
 	}
 	if err := m.pool.SyncDir(d.path); err != nil {
-		return errors.Join(err, m.fs.Rename(doomed, d.pathOf(p)))
+		return errors.Join(err, m.fs.Rename(renamed, d.pathOf(p)))
 	}
 	m.mu.Lock()
 	delete(m.logs, p)
 	m.mu.Unlock()
-	if err := m.pool.RemoveAll(doomed); err != nil {
+	if err := m.pool.RemoveAll(renamed); err != nil {
 		m.logger.Warn("could not remove a deleted log; the next start will", "error", err)
 	}
 	return nil
@@ -243,7 +245,8 @@ func (m *Manager) remove(p Partition, d *logDir) error {
 func (m *Manager) Close() error {
 	m.mu.Lock()
 	closed := m.closed
-	for m.closed = true; len(m.changing) > 0; {
+	m.closed = true
+	for len(m.changing) > 0 {
 		m.changeEnded.Wait()
 	}
 	entries := slices.Collect(maps.Values(m.logs))

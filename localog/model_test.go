@@ -114,7 +114,8 @@ func (d *driver) appendBatches(follower bool) {
 	got, err := add(data, opts)
 	require.NoError(d.t, err)
 	require.Equal(d.t, Appended{first, next - 1}, got)
-	if d.batches, d.end = batches, next; !opts.Buffered {
+	d.batches, d.end = batches, next
+	if !opts.Buffered {
 		d.durable = next
 	}
 }
@@ -249,7 +250,7 @@ func checkFiles(t require.TestingT, l *Log) {
 	require.NoError(t, l.Close())
 	var want []string
 	for _, s := range l.segments {
-		require.False(t, s.suspect.Load(), "an index of %s was wrong", s.stem)
+		require.False(t, s.indexDamaged.Load(), "an index of %s was wrong", s.stem)
 		wide := l.isWide(s.Size)
 		want = append(want, s.stem+logSuffix, s.stem+index.Format{Wide: wide}.Suffix(), s.stem+index.Format{Time: true, Wide: wide}.Suffix())
 	}

@@ -51,7 +51,7 @@ func openAlone(dir string, origin *Origin, opts Options) (l *Log, err error) {
 	return l, nil
 }
 
-// lockPartition keeps other logs out of dir, and managers and Kafka out of its parent.
+// lockPartition locks dir against other logs, and its parent against a Manager or Kafka.
 func (e *env) lockPartition(dir string) (locks []io.Closer, err error) {
 	parent := filepath.Dir(dir)
 	for _, path := range []string{dir, parent, filepath.Join(parent, lockFile)} {

@@ -38,7 +38,7 @@ func (r *Range) Size() int64 { return r.size }
 // NextOffset returns the offset after the last batch, or the one asked for if the range is empty.
 func (r *Range) NextOffset() int64 { return r.next }
 
-// Close lets a released segment's file go.
+// Close ends the range. If its segment has been released and has no other reader, the segment's file is removed.
 func (r *Range) Close() error {
 	if !r.closed.Swap(true) && r.segment != nil {
 		r.log.unpin(r.segment)
@@ -94,7 +94,8 @@ func (r *Range) Read(p []byte) (int, error) {
 	if n == 0 {
 		return 0, err
 	}
-	if _, err = r.scanner.Write(p[:n]); err == nil && r.consumed+int64(n) == r.size {
+	_, err = r.scanner.Write(p[:n])
+	if err == nil && r.consumed+int64(n) == r.size {
 		err = r.scanner.Close()
 	}
 	if err != nil {
@@ -135,7 +136,8 @@ func (r *Range) SendTo(conn interface {
 	}
 	var sendErr error
 	err = raw.Write(func(descriptor uintptr) (done bool) {
-		for sendErr = nil; sent < r.size && (sendErr == nil || errors.Is(sendErr, syscall.EINTR)); {
+		sendErr = nil
+		for sent < r.size && (sendErr == nil || errors.Is(sendErr, syscall.EINTR)) {
 			var n int64
 			n, sendErr = r.send(descriptor, sent)
 			sent += n
@@ -154,7 +156,8 @@ func (r *Range) send(descriptor uintptr, position int64) (n int64, err error) {
 		if !ok {
 			return errors.ErrUnsupported
 		}
-		if n, err = sender.Send(descriptor, r.start+position, r.size-position); n == 0 && err == nil {
+		n, err = sender.Send(descriptor, r.start+position, r.size-position)
+		if n == 0 && err == nil {
 			return io.EOF
 		}
 		return err

@@ -45,7 +45,7 @@ func (l *Log) Read(offset int64, opts ReadOptions) (*Range, error) {
 		c := s.cursor()
 		l.mu.Unlock()
 
-		again, err := l.judge(s, c, r.resolve(c, bound, opts))
+		again, err := l.checkSearch(s, c, r.resolve(c, bound, opts))
 		if err == nil && !again {
 			return r, nil
 		}
@@ -84,7 +84,7 @@ func (r *Range) resolve(c *cursor, bound int64, opts ReadOptions) error {
 	if first.Size >= limit {
 		return nil
 	}
-	// Up to any damage, the batches are good. The read that starts there reports it.
+	// If there is damage, return the good batches before it. The next read starts at the damage, and reports it.
 	if err := c.seekEnd(start+limit, bound); err != nil && !errors.Is(err, ErrCorrupt) {
 		return err
 	}
@@ -94,8 +94,9 @@ func (r *Range) resolve(c *cursor, bound int64, opts ReadOptions) error {
 	return nil
 }
 
-// judge looks at the outcome of a search, and says whether the segment changed under it.
-func (l *Log) judge(s *segment, c *cursor, err error) (again bool, _ error) {
+// checkSearch handles the outcome of a search in s. again is true if the segment was truncated or closed meanwhile, so
+// that the search must be repeated. If the search found a damaged index, it marks that for rebuilding.
+func (l *Log) checkSearch(s *segment, c *cursor, err error) (again bool, _ error) {
 	if s.truncated.Load() || errors.Is(err, files.ErrRetired) {
 		return true, nil
 	}
@@ -105,7 +106,7 @@ func (l *Log) judge(s *segment, c *cursor, err error) (again bool, _ error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, c.corruptf("the file is gone")
 	}
-	if err == nil && c.doubt && !c.sawDamage && !s.suspect.Swap(true) && l.Err() == nil {
+	if err == nil && c.doubt && !c.sawDamage && !s.indexDamaged.Swap(true) && l.Err() == nil {
 		marker := l.pool.NewFile(s.stem + reindexSuffix)
 		defer marker.Retire()
 		l.logger.Warn("an index is damaged; reads go around it, and the next open rebuilds it",
@@ -130,7 +131,7 @@ func (l *Log) OffsetForTimestamp(timestampMs int64) (offset, foundMs int64, err 
 		l.mu.Unlock()
 
 		record, err := c.findRecord(timestampMs, firstTimestamp, from)
-		switch again, err := l.judge(s, c, err); {
+		switch again, err := l.checkSearch(s, c, err); {
 		case again:
 			from = 0
 		case err != nil || record.Offset >= o.HighWatermark:

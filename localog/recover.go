@@ -9,15 +9,15 @@ import (
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
 
-// recovery is the state of opening a log. It changes no log file until all of them have been judged.
+// recovery is the state of opening a log. It changes no log file until all of them have been checked.
 type recovery struct {
 	*Log
 	found       listing
-	point       *checkpoint // nil in a directory that only Kafka has had
+	point       *checkpoint // nil if only Kafka has written to the directory
 	knownSynced syncMark    // every record before it was once durable
 	lastNamed   int64       // the base of the last segment with a ".log" name
 	torn        *CorruptError
-	orphans     []string     // segments that do not follow on from what survived
+	orphans     []string     // unsynced segments that do not start where the surviving log ends
 	seenEpochs  []EpochStart // in the batches that were scanned
 }
 
@@ -46,7 +46,7 @@ func (r *recovery) survey() (err error) {
 		}
 		return r.survey()
 	}
-	// A killed process leaves changes that can be seen and are not yet durable.
+	// A killed process can leave changes that are visible but not yet durable.
 	if err := l.pool.SyncDir(l.dir); err != nil {
 		return err
 	}
@@ -124,31 +124,33 @@ func (r *recovery) load(s *segment) error {
 	}
 	size := info.Size()
 	s.lastWriteMs = info.ModTime().UnixMilli()
-	// Before the recovery point a segment is sealed, synced and indexed. Without one, all but the last should be.
+	// A segment before the recovery point is sealed, synced and indexed. If there is no recovery point, all segments
+	// but the last are assumed to be.
 	settled := s.base < r.lastNamed && (r.point == nil || s.base < r.point.Base)
 	atPoint := r.point != nil && s.base == r.point.Base
 
-	adopted := false
+	loaded := false
 	switch {
 	case r.found.has(s.stem + reindexSuffix):
 		err = errors.New("a read found it damaged")
 	case settled || atPoint:
 		if settled {
-			err = r.adoptSealed(s, size)
+			err = r.loadSealed(s, size)
 		} else {
-			err = r.adoptAt(s, size, r.point.Tip)
+			err = r.loadToRecoveryPoint(s, size, r.point.Tip)
 		}
-		if adopted = err == nil; !adopted && !isDoubt(err) {
+		loaded = err == nil
+		if !loaded && !needsScan(err) {
 			return err
 		}
 	}
-	if !adopted {
+	if !loaded {
 		if err != nil && size > 0 {
 			r.logger.Warn("rebuilding indexes", "segment", s.file.Path(), "cause", err)
 		}
 		s.resetIndexes(r.pool, r.isWide(size))
 	}
-	if !settled && (s.Size < size || s.unnamed || !adopted) {
+	if !settled && (s.Size < size || s.unnamed || !loaded) {
 		r.changes = 1
 		if err := s.file.Touch(); err != nil {
 			return err
@@ -157,7 +159,7 @@ func (r *recovery) load(s *segment) error {
 	if err := r.scanTail(s, size); err != nil {
 		return err
 	}
-	s.pause()
+	s.finishIndexes()
 	if s.Size > 0 && s.FirstWriteMs == 0 {
 		s.FirstWriteMs = s.lastWriteMs
 		if atPoint && r.point.Tip.Size > 0 {
@@ -171,13 +173,13 @@ func (r *recovery) load(s *segment) error {
 	return nil
 }
 
-// settle finishes with a segment from before the recovery point, once it is known to be whole.
+// settle syncs any rebuilt indexes of a segment before the recovery point, once that segment is known to be complete.
 func (r *recovery) settle(s *segment) error {
 	if !s.synced {
 		return nil
 	}
 	s.indexed = true
-	defer s.rest()
+	defer s.closeIfIdle()
 	return r.syncIndexes([]*segment{s})
 }
 
@@ -198,7 +200,7 @@ func (r *recovery) scanTail(s *segment, size int64) error {
 		return err
 	}
 	if r.point == nil || size-s.Size > r.limits.recoveryBytes {
-		// Kafka wrote this, and nothing says what it synced. So trim only what holds no sound batch.
+		// Kafka wrote this tail, and there is no record of how far it synced. Trim it only if no valid batch follows.
 		if found, findErr := s.hasBatchAfter(size); found || findErr != nil {
 			return cmp.Or(findErr, err)
 		}
@@ -215,7 +217,7 @@ func (r *recovery) checkNothingLost() error {
 }
 
 func (r *recovery) trim() error {
-	// The orphans go first and for good, or a later recovery might find that they fit.
+	// Remove the orphans first, and durably. Otherwise a later recovery might find that they fit the end of the log.
 	for _, path := range r.orphans {
 		r.logger.Warn("removing a segment that was never synced and does not follow on", "segment", path)
 		if err := cmp.Or(r.pool.Remove(path), r.pool.SyncDir(r.dir)); err != nil {
@@ -232,7 +234,7 @@ func (r *recovery) trim() error {
 	if err := r.fitIndexes(s, s.Size); !errors.Is(err, index.ErrDamaged) {
 		return err
 	}
-	// The indexes come from the log, whose base offsets no CRC covers.
+	// The indexes were built from the log, so an entry that does not fit means a damaged base offset in the log.
 	return &CorruptError{s.file.Path(), 0, fmt.Sprintf("offset %d is too far from the segment's base", s.Next-1)}
 }
 
@@ -251,7 +253,7 @@ func (r *recovery) resume() error {
 		}
 	}
 	l.highWatermark = min(l.saved.HighWatermark, l.active().Next)
-	// Only a full disk may leave the indexes for later. Readers must not see what is not synced.
+	// Sync, so that readers see only durable records. The checkpoint after it may fail only because the disk is full.
 	if err := l.Sync(); err != nil {
 		return err
 	}
@@ -263,7 +265,7 @@ func (r *recovery) resume() error {
 			return err
 		}
 	}
-	l.active().rest()
-	l.checkpointFile.Rest()
+	l.active().closeIfIdle()
+	l.checkpointFile.CloseIfIdle()
 	return nil
 }

@@ -81,7 +81,8 @@ func (l *Log) AdvanceStartOffset(offset int64) error {
 		if offset > o.HighWatermark {
 			return fmt.Errorf("%w: start offset %d is past the high watermark, %d", ErrOutOfRange, offset, o.HighWatermark)
 		}
-		if start = max(o.Start, offset); start == o.Start {
+		start = max(o.Start, offset)
+		if start == o.Start {
 			return nil
 		}
 		// The start must not be durable before the records up to it are.
@@ -98,12 +99,12 @@ func (l *Log) AdvanceStartOffset(offset int64) error {
 			return l.writeFailed(err)
 		}
 		epochs := epochsFrom(l.epochs, start)
-		if err := l.setEpochs(epochs); !isPassing(err) {
+		if err := l.setEpochs(epochs); !isTransient(err) {
 			return l.writeFailed(err)
 		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.epochs = epochs // the next open works out the same from the file as it is
+		l.epochs = epochs // The write failed, but the next open derives the same history from the old file.
 		return nil
 	})
 	if err != nil {
@@ -127,7 +128,7 @@ func (l *Log) release(offset int64) (gone []*segment, err error) {
 		l.mu.Unlock()
 		gone = append(gone, s)
 
-		// Each is gone for good before the next, so that a crash leaves no hole.
+		// Each removal is durable before the next starts, so that a crash leaves no hole in the log.
 		if s.file.Rename(fmt.Sprintf("%s%s.%08x%s", s.stem, logSuffix, rand.Uint32(), deletedSuffix)) != nil {
 			err = s.file.Remove()
 		}

@@ -68,7 +68,7 @@ func (l *Log) segmentFor(w *write, s *segment, config Config) (*segment, error) 
 	}
 	offsets := w.offsets()
 	if w.headers[0].Magic < 2 {
-		// An old compressed message does not tell its first offset.
+		// A compressed message of magic 0 or 1 does not record its first offset.
 		offsets.BaseOffset = max(s.Next, offsets.LastOffset-math.MaxInt32)
 	}
 	if offsets.LastOffset-offsets.BaseOffset > math.MaxInt32 {
@@ -94,7 +94,7 @@ func (l *Log) rollReason(w *write, s *segment, c Config) RollReason {
 	case s.Size > 0 && (s.Offsets.Count >= indexBytes/index.Format{}.EntrySize() ||
 		s.Times.Count >= indexBytes/index.Format{Time: true}.EntrySize()-1):
 		return RollIndexFull
-	case !l.isWide(s.Size) && !s.reaches(w.offsets().LastOffset):
+	case !l.isWide(s.Size) && !s.fitsKafkaIndex(w.offsets().LastOffset):
 		return RollOffsets
 	}
 	return ""
@@ -117,7 +117,7 @@ func (l *Log) roll(old *segment, base int64, reason RollReason) (*segment, error
 	s.unnamed = true
 
 	l.mu.Lock()
-	old.pause()
+	old.finishIndexes()
 	old.lastChange = l.changes
 	l.changes++
 	l.contiguous = l.contiguous && base == old.Next

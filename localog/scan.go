@@ -59,7 +59,7 @@ func verifyBatchAt(file *files.File, position, size int64) error {
 	return err
 }
 
-// scan takes in the batches from the segment's tip to a position. On damage, the tip is just before it.
+// scan verifies and indexes the batches from the segment's tip up to end. On damage, the tip stops just before it.
 func (l *Log) scan(s *segment, end int64, admit func(*batch.Header) error) error {
 	const rebuildSpillEntries = 64 << 10
 	interval := l.Config().IndexIntervalBytes
@@ -67,7 +67,7 @@ func (l *Log) scan(s *segment, end int64, admit func(*batch.Header) error) error
 		if h.BaseOffset < s.Next {
 			return &CorruptError{s.file.Path(), position, fmt.Sprintf("offset %d is below %d, where the batch should start", h.BaseOffset, s.Next)}
 		}
-		if !s.offsets.Wide && !s.reaches(h.LastOffset()) {
+		if !s.offsets.Wide && !s.fitsKafkaIndex(h.LastOffset()) {
 			return &CorruptError{s.file.Path(), position, fmt.Sprintf("offset %d is too far from the segment's base", h.LastOffset())}
 		}
 		if err := checkNotRaised(s.file, position, end, h, s.Next); err != nil {

@@ -11,7 +11,7 @@ import (
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
 
-// tip is all that is needed to go on appending to a segment. It is part of the stored checkpoint.
+// tip is the state at the end of a segment: all that is needed to continue appending. It is stored in the checkpoint.
 type tip struct {
 	Size         int64
 	Next         int64 // the offset after the last batch
@@ -34,7 +34,7 @@ func emptyTip(base int64) tip {
 	return tip{Next: base, Newest: none, Times: indexTip{Last: none}}
 }
 
-// advance takes in the batch that follows.
+// advance moves the tip past the next batch.
 func (t *tip) advance(h *batch.Header) {
 	if h.MaxTimestamp > t.Newest.Key {
 		t.Newest = index.Entry{Key: h.MaxTimestamp, Value: h.LastOffset()}
@@ -61,16 +61,16 @@ type segment struct {
 	firstTimestamp int64 // the first batch's greatest
 	openedMs       int64
 	lastWriteMs    int64
-	jitter         float64 // its share of segment.jitter.ms
+	jitter         float64 // the fraction of segment.jitter.ms that applies to it
 
 	unnamed    bool  // it has no durable ".log" name yet
 	lastChange int64 // once sealed, the log's last change that went into it
 	synced     bool  // it is sealed, and will survive a crash
-	indexed    bool  // and so will its indexes
+	indexed    bool  // its indexes will survive a crash too
 	readers    int
 
-	truncated atomic.Bool // what readers found in it no longer holds
-	suspect   atomic.Bool // an index is marked for rebuilding
+	truncated    atomic.Bool // it was truncated, so positions that readers hold are invalid
+	indexDamaged atomic.Bool // an index is marked for rebuilding
 }
 
 func (l *Log) newSegment(base int64, file *files.File) *segment {
@@ -87,7 +87,7 @@ func (s *segment) resetIndexes(pool *files.Pool, wide bool) {
 	s.times = index.New(pool, s.stem, s.base, index.Format{Time: true, Wide: wide})
 }
 
-// track takes in the batch that follows, and indexes it as Kafka would.
+// track moves the tip past the next batch, and indexes that batch as Kafka would.
 func (s *segment) track(h *batch.Header, indexInterval int64) {
 	if s.Size == 0 {
 		s.firstTimestamp = h.MaxTimestamp
@@ -109,14 +109,15 @@ func (s *segment) indexNewest() {
 	}
 }
 
-// pause does to the indexes what Kafka does on a roll, a close and a recovery.
-func (s *segment) pause() {
+// finishIndexes adds the last time index entry and restarts the index interval, as Kafka does on a roll, a close and a
+// recovery.
+func (s *segment) finishIndexes() {
 	s.indexNewest()
 	s.Unindexed = 0
 }
 
-// reaches reports whether Kafka's indexes can express the offset.
-func (s *segment) reaches(offset int64) bool { return offset-s.base <= math.MaxInt32 }
+// fitsKafkaIndex reports whether the offset is close enough to the base for Kafka's 32-bit indexes.
+func (s *segment) fitsKafkaIndex(offset int64) bool { return offset-s.base <= math.MaxInt32 }
 
 func (c *contents) closeIndexes() {
 	for _, x := range []*index.Index{c.offsets, c.times} {
@@ -131,14 +132,14 @@ func (s *segment) close() {
 	s.file.Retire()
 }
 
-func (s *segment) rest() {
-	s.offsets.Rest()
-	s.times.Rest()
-	s.file.Rest()
+func (s *segment) closeIfIdle() {
+	s.offsets.CloseIfIdle()
+	s.times.CloseIfIdle()
+	s.file.CloseIfIdle()
 }
 
-// fitIndexes durably gives the segment the kind of indexes that belongs to a
-// size. The caller holds appendMu and maintainMu.
+// fitIndexes durably converts the segment's indexes to 32 or 64 bits, whichever a log file of this size needs. The
+// caller holds appendMu and maintainMu.
 func (l *Log) fitIndexes(s *segment, size int64) error {
 	if s.offsets.Wide == l.isWide(size) {
 		return nil
@@ -162,4 +163,5 @@ func (l *Log) fitIndexes(s *segment, size int64) error {
 	return errors.Join(l.pool.Remove(old.offsets.Path()), l.pool.Remove(old.times.Path()), l.pool.SyncDir(l.dir))
 }
 
+// isWide reports whether a segment of this size is too large for Kafka, and so needs 64-bit indexes.
 func (e *env) isWide(size int64) bool { return size > e.limits.narrowBytes }

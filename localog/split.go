@@ -63,7 +63,8 @@ func parseJournal(text []byte) ([]cut, error) {
 	return cuts, nil
 }
 
-// split makes the cuts from the last to the first, so that each frees the space it took. It can be repeated.
+// split makes the cuts from the last to the first, so that the original can be truncated after each copy and only one
+// piece needs free space. It can be repeated after a crash.
 func (e *env) split(ctx context.Context, dir string, cuts []cut, progress func(done, total int64)) error {
 	var done, total int64
 	for _, c := range cuts {

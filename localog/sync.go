@@ -14,7 +14,7 @@ type syncState struct {
 	unsynced      []*segment // those that may hold unsynced changes; the active one is always last
 	syncing       bool
 	syncEnded     sync.Cond
-	// unacknowledged are the synced appends that still wait. Readers stop at the first.
+	// unacknowledged are the appends that are waiting for their sync. Readers see nothing from the first of them on.
 	unacknowledged []pendingAppend
 	flushTimer     *time.Timer
 }
@@ -52,7 +52,7 @@ func (l *Log) syncThrough(change int64) error {
 	return nil
 }
 
-// syncOldest syncs the first unsynced segment. It lets go of mu meanwhile.
+// syncOldest syncs the first unsynced segment. The caller holds mu, which is released during the sync.
 func (l *Log) syncOldest() error {
 	s, sealed, change := l.unsynced[0], len(l.unsynced) > 1, l.changes
 	if sealed {
@@ -72,7 +72,7 @@ func (l *Log) syncOldest() error {
 		return err
 	}
 	if l.err != nil {
-		return l.err // those who waited have been told that they failed
+		return l.err // The waiting appends have already failed, so they must not become visible.
 	}
 
 	s.unnamed = false
@@ -97,7 +97,7 @@ func (l *Log) syncSegment(s *segment, unnamed bool) error {
 	return l.pool.SyncDir(l.dir)
 }
 
-// scheduleFlush sees to it that unsynced changes are synced within flush.ms. The caller holds mu.
+// scheduleFlush starts a timer that syncs any unsynced changes within flush.ms. The caller holds mu.
 func (l *Log) scheduleFlush() {
 	const never = math.MaxInt64 / int64(time.Millisecond)
 	if l.flushTimer != nil || l.config.FlushMs >= never || l.syncedChanges == l.changes || l.err != nil {

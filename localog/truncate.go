@@ -44,7 +44,7 @@ func (l *Log) Truncate(offset int64) error {
 	})
 }
 
-// cutBefore returns the segment as it will be, and changes nothing.
+// cutBefore returns the segment as it will be after a truncation to offset. It changes nothing yet.
 func (l *Log) cutBefore(old *segment, offset int64) (*segment, error) {
 	c := old.cursor()
 	if err := c.seekEnd(old.Size, offset); err != nil {
@@ -61,7 +61,7 @@ func (l *Log) cutBefore(old *segment, offset int64) (*segment, error) {
 	if err == nil {
 		err = l.findTip(s, size)
 	}
-	if isDoubt(err) {
+	if needsScan(err) {
 		s.resetIndexes(l.pool, l.isWide(size))
 		err = l.scan(s, size, nil)
 	}
@@ -69,7 +69,8 @@ func (l *Log) cutBefore(old *segment, offset int64) (*segment, error) {
 		s.closeIndexes()
 		return nil, err
 	}
-	if s.Unindexed = 0; size > 0 {
+	s.Unindexed = 0
+	if size > 0 {
 		s.FirstWriteMs = old.FirstWriteMs
 	}
 	return s, nil
@@ -84,7 +85,7 @@ func (l *Log) truncate(i int, kept *segment) error {
 			s.close()
 		}
 	}()
-	// The recovery point moves back first, so that it never claims what is gone.
+	// Move the recovery point back first, so that it never points at data that has been removed.
 	if kept.offsets.Staged() {
 		if err := l.syncIndexes([]*segment{kept}); err != nil {
 			return err
@@ -194,7 +195,8 @@ func (l *Log) restart(origin Origin) error {
 	return nil
 }
 
-// replaceFiles carries out a restart that the checkpoint has announced. It can be repeated.
+// replaceFiles replaces every segment by an empty one at base, once the checkpoint has recorded the restart. It can be
+// repeated after a crash.
 func (l *Log) replaceFiles(base int64) error {
 	names, err := l.pool.List(l.dir)
 	if err != nil {

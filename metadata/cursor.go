@@ -7,9 +7,8 @@ import (
 	bolt "go.etcd.io/bbolt"
 )
 
-// cursor moves over sealed records, and checks each one that it meets. bbolt has
-// no checksums, so a damaged key would otherwise end a scan early, or send a
-// search past what it looks for. After damage the keys are nil, and err is set.
+// cursor moves over records, and verifies the checksum of each. bbolt has no checksums for data, so a damaged key would
+// otherwise end a scan early, or misdirect a search. After damage it returns nil keys, and err is set.
 type cursor struct {
 	bolt *bolt.Cursor
 	err  error
@@ -29,8 +28,8 @@ func (c *cursor) check(key, sealed []byte) (_, _ []byte) {
 
 func (c *cursor) next() (key, sealed []byte) { return c.check(c.bolt.Next()) }
 
-// before returns the last record before target. The search went right if that
-// and the record after it are sound, and on either side of target.
+// before returns the last record before target. To prove that no damaged key misdirected the search, it checks that
+// this record and the next are valid, and lie on either side of target.
 func (c *cursor) before(target []byte) (key, sealed []byte) {
 	back := c.bolt.Prev
 	after, _ := c.check(c.bolt.Seek(target))
@@ -56,7 +55,7 @@ func (c *cursor) seek(target []byte) (key, sealed []byte) {
 	return c.check(c.bolt.Seek(target))
 }
 
-// lookUp returns a sealed record, or nil if there truly is none.
+// lookUp returns a sealed record, or nil if there is none. It fails if a damaged key could be hiding the record.
 func lookUp(tx *bolt.Tx, bucket, key []byte) (sealed []byte, _ error) {
 	if sealed := tx.Bucket(bucket).Get(key); sealed != nil {
 		return sealed, nil

@@ -34,8 +34,8 @@ func (e spanEntry) found(tx *bolt.Tx) (Found, error) {
 	return Found{segment, e.first, e.last}, err
 }
 
-// spansFrom visits an epoch's entries that reach offset, by their last offset. It
-// stops once no further entry can begin at or before the bound that visit returns.
+// spansFrom visits an epoch's entries that end at or after offset, in the order of their last offsets. visit returns a
+// bound, and the scan stops once no further entry can begin at or before it.
 func spansFrom(tx *bolt.Tx, p Partition, epoch int32, offset int64, visit func(spanEntry) (bound int64)) error {
 	summary, err := loadSummary(tx, p)
 	if err != nil {

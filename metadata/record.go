@@ -12,8 +12,8 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// Partition names a partition of one incarnation of a topic. Its hosted segments
-// and those that were handed in are summed up and looked up apart.
+// Partition names a partition of one incarnation of a topic. A hosted log and a broker's topic with the same name and
+// id are different partitions, with separate summaries and lookups.
 type Partition struct {
 	Topic   string
 	TopicID string
@@ -21,7 +21,7 @@ type Partition struct {
 	Hosted  bool
 }
 
-// Segment is a segment's metadata, and what else its manifest told.
+// Segment is a segment's Kafka metadata, with further facts from its manifest.
 type Segment struct {
 	Metadata *pb.RemoteLogSegmentMetadata
 	// Hosted is true for a segment of a log that a sidecar hosts.
@@ -35,8 +35,8 @@ type Segment struct {
 	// NoTransactions is true if it is known to hold no batch of a transaction.
 	NoTransactions bool
 	MaxBatchBytes  int64
-	// EpochBefore gave way to the segment's first epoch at EpochBeforeEnd. Both
-	// are 0 if that is unknown.
+	// EpochBefore is the leader epoch before the segment's first, and EpochBeforeEnd is the offset at which it ended.
+	// Both are 0 if that is unknown.
 	EpochBefore    int32
 	EpochBeforeEnd int64
 }
@@ -53,7 +53,8 @@ var (
 	castagnoli = crc32.MakeTable(crc32.Castagnoli)
 )
 
-// seal adds a checksum of a key and its value, since bbolt has none for data.
+// seal appends to value a checksum of the key and the value, since bbolt has none for data. unseal verifies and removes
+// it.
 func seal(key, value []byte) []byte {
 	return be.AppendUint32(value, crc32.Update(crc32.Checksum(key, castagnoli), castagnoli, value))
 }
@@ -113,7 +114,7 @@ func topicKey(topic string) []byte {
 	return append([]byte(topic), 0)
 }
 
-// listKey begins the keys of the partition's segments, hosted or not.
+// listKey is the prefix of the keys of the partition's segments, hosted or not.
 func (p Partition) listKey() []byte {
 	return be.AppendUint32(append(topicKey(p.Topic), p.TopicID...), uint32(p.Number))
 }
@@ -137,10 +138,10 @@ func segmentKey(p Partition, startOffset int64, id string) []byte {
 
 func epochKey(p Partition, epoch int32) []byte { return be.AppendUint32(p.key(), uint32(epoch)) }
 
-// dirKey is the segment's directory in the bucket, so that both sort alike.
+// dirKey is the segment's directory in the bucket, so that keys here sort in the order of a bucket listing.
 func dirKey(id *pb.RemoteLogSegmentId) []byte {
 	return []byte(id.GetTopic() + "/" + id.GetTopicId() + "/" + strconv.Itoa(int(id.GetPartition())) + "/" + id.GetId() + "/")
 }
 
-// past returns a key that follows all that begin with prefix.
+// past returns a key that sorts after every key that begins with prefix.
 func past(prefix []byte) []byte { return append(bytes.Clone(prefix), 0xff) }

@@ -21,8 +21,7 @@ const (
 	DeleteFinished = pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_DELETE_SEGMENT_FINISHED
 )
 
-// successors is Kafka's state machine. The zero state is that of an unknown
-// segment, which a finished delete also leaves.
+// successors is Kafka's state machine. State 0 is a segment that has no record, as after a finished delete.
 var successors = map[pb.RemoteLogSegmentState][]pb.RemoteLogSegmentState{
 	0:             {CopyStarted, DeleteFinished},
 	CopyStarted:   {CopyStarted, CopyFinished, DeleteStarted},
@@ -42,17 +41,17 @@ func (s *Store) Put(segments ...Segment) error {
 		}
 	}
 	return s.update(func(tx *bolt.Tx) error {
-		books := summaries{}
+		changed := summaries{}
 		for _, segment := range segments {
-			if err := put(tx, books, segment); err != nil {
+			if err := put(tx, changed, segment); err != nil {
 				return err
 			}
 		}
-		return books.save(tx)
+		return changed.save(tx)
 	})
 }
 
-func put(tx *bolt.Tx, books summaries, segment Segment) error {
+func put(tx *bolt.Tx, changed summaries, segment Segment) error {
 	m := segment.Metadata
 	id, dir := m.RemoteLogSegmentId, dirKey(m.RemoteLogSegmentId)
 	old, err := get(tx, dir, id)
@@ -65,13 +64,13 @@ func put(tx *bolt.Tx, books summaries, segment Segment) error {
 	if old.Metadata == nil && m.State == DeleteFinished {
 		return nil
 	}
-	summary, err := books.load(tx, partitionOf(id, segment.Hosted))
+	summary, err := changed.load(tx, partitionOf(id, segment.Hosted))
 	if err != nil {
 		return err
 	}
 	ids, pending := tx.Bucket(idsBucket), tx.Bucket(pendingBucket)
 	if old.Metadata != nil {
-		summary, err := books.load(tx, partitionOf(id, old.Hosted))
+		summary, err := changed.load(tx, partitionOf(id, old.Hosted))
 		if err != nil {
 			return err
 		}
@@ -159,7 +158,7 @@ type Page struct {
 
 const (
 	defaultPageSegments = 1000
-	// A page ends early at either bound, to fit a gRPC message and end soon.
+	// A page ends early at either bound, so that it fits in a gRPC message and its transaction stays short.
 	maxPageBytes   = 2 << 20
 	maxPageScanned = 100_000
 )
@@ -193,7 +192,8 @@ func (s *Store) List(q Query) (page Page, err error) {
 				key, value = cursor.seek(next)
 				continue
 			}
-			if scanned++; len(page.Segments) == q.Limit || size > maxPageBytes || scanned > maxPageScanned {
+			scanned++
+			if len(page.Segments) == q.Limit || size > maxPageBytes || scanned > maxPageScanned {
 				page.Next = bytes.Clone(key)
 				return nil
 			}

@@ -134,7 +134,8 @@ func TestListFiltersAndPages(t *testing.T) {
 			for _, segment := range page.Segments {
 				got = append(got, 1000*int64(segment.Metadata.RemoteLogSegmentId.Partition)+segment.Metadata.StartOffset)
 			}
-			if q.After = page.Next; page.Next == nil {
+			q.After = page.Next
+			if page.Next == nil {
 				return got
 			}
 		}

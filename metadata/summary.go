@@ -22,7 +22,7 @@ type Summary struct {
 	// Compacted is true if compaction may have left offsets between two segments:
 	// some segment was compacted, and its range is not known to be exact.
 	Compacted bool `json:"compacted"`
-	// Epochs ascend, and stay when their segments go.
+	// Epochs are in ascending order. An epoch stays listed after its segments are deleted.
 	Epochs []Epoch `json:"epochs"`
 	// MaxSpan is the most offsets that any segment has covered.
 	MaxSpan int64 `json:"max_span"`
@@ -41,7 +41,7 @@ type Epoch struct {
 	Segments int64 `json:"segments"`
 }
 
-// summaries are those that one write has changed.
+// summaries holds the summaries that one transaction has changed, until it saves them.
 type summaries map[Partition]*Summary
 
 func (all summaries) load(tx *bolt.Tx, p Partition) (summary *Summary, err error) {

@@ -39,7 +39,7 @@ type client struct {
 	admin    pb.AdminServiceClient
 }
 
-// register adds the flags, and has the command connect and then call run.
+// register adds the connection flags to cmd, and makes it connect and then call run.
 func (c *client) register(cmd *cobra.Command, run func(ctx context.Context, args []string) error) {
 	flags := cmd.Flags()
 	flags.StringVar(&c.server, "server", cmp.Or(os.Getenv("TIERCEL_SERVER"), defaultServer), "the sidecar's `address`, host:port or unix:///path; also $TIERCEL_SERVER")
@@ -58,7 +58,7 @@ func (c *client) register(cmd *cobra.Command, run func(ctx context.Context, args
 	}
 }
 
-// registerRetry is for commands that run long enough to meet a restart.
+// registerRetry adds --retry-for, for commands that run long enough to see the sidecar restart.
 func (c *client) registerRetry(cmd *cobra.Command) {
 	addFlag(cmd, &c.retryFor, "retry-for", "duration", "30s", parseDuration, "how long to retry when the sidecar or its store becomes unavailable")
 }
@@ -154,8 +154,8 @@ func (c *client) explain(err error) error {
 	return errors.New(strings.Replace(err.Error(), failure.Error(), c.cause(failure.GRPCStatus()), 1))
 }
 
-// cause tells the failures that gRPC itself reports by their text, since they
-// share their codes with the sidecar's own.
+// cause explains a failed call. gRPC's own connection errors have the same codes as the sidecar's errors, so they can
+// be recognized only by their text.
 func (c *client) cause(s *status.Status) string {
 	message := s.Message()
 	starts := func(prefixes ...string) bool {

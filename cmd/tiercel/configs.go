@@ -195,7 +195,8 @@ func parseAddConfig(text string) (map[string]string, error) {
 		if !ok {
 			return nil, fmt.Errorf("--add-config %q: want key=value", pair)
 		}
-		if value = strings.TrimSpace(value); strings.HasPrefix(value, "[") && strings.HasSuffix(value, "]") {
+		value = strings.TrimSpace(value)
+		if strings.HasPrefix(value, "[") && strings.HasSuffix(value, "]") {
 			value = value[1 : len(value)-1]
 		}
 		set[strings.TrimSpace(key)] = value

@@ -54,7 +54,8 @@ Settings that Kafka would refuse are listed, and left for you to change.`,
 	return cmd
 }
 
-// downgradeSources, when told nothing, looks for altered settings where the default layout has them.
+// downgradeSources says where to read settings. Without --config, a log directory named "logs" is assumed to be inside
+// data.dir, as it is by default, so that the settings altered at run time are found.
 func downgradeSources(settings settingsFlags, partitionDir string) config.Sources {
 	sources := config.Sources{File: settings.file, Environ: os.Environ(), Set: settings.set}
 	absolute, err := filepath.Abs(partitionDir)

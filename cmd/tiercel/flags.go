@@ -31,7 +31,7 @@ func (f *parsedFlag[T]) Set(text string) (err error) {
 	return err
 }
 
-// addFlag takes the default as it would be typed, or "" for the zero value.
+// addFlag adds a flag that parse reads. initial is its default as a user would type it, or "" for the zero value.
 func addFlag[T any](cmd *cobra.Command, target *T, name, typeName, initial string, parse func(string) (T, error), usage string) {
 	flag := &parsedFlag[T]{target: target, typeName: typeName, parse: parse}
 	if initial != "" {
@@ -41,7 +41,7 @@ func addFlag[T any](cmd *cobra.Command, target *T, name, typeName, initial strin
 	must(cmd.RegisterFlagCompletionFunc(name, cobra.NoFileCompletions))
 }
 
-// addChoiceFlag completes to, and accepts, only the choices.
+// addChoiceFlag adds a flag that accepts only the choices, and offers them for shell completion.
 func addChoiceFlag(cmd *cobra.Command, target *string, name, initial string, choices []string, usage string) {
 	*target = initial
 	parse := func(text string) (string, error) {
@@ -56,15 +56,14 @@ func addChoiceFlag(cmd *cobra.Command, target *string, name, initial string, cho
 	must(cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp)))
 }
 
-// must is for mistakes in building the commands, which every test would hit.
+// must panics on a mistake in how the commands are built, which any test would hit.
 func must(err error) {
 	if err != nil {
 		panic(err)
 	}
 }
 
-// parseCount reads decimals only: to pflag, the offset in a segment's file name
-// would be octal.
+// parseCount reads decimal numbers only. pflag would read the zero-padded offset in a segment's file name as octal.
 func parseCount[T int32 | int64](text string) (T, error) {
 	limit := int64(math.MaxInt64)
 	if int64(T(limit)) != limit {
@@ -100,7 +99,8 @@ func parseDuration(text string) (time.Duration, error) {
 		if err != nil || strings.Trim(count, "0123456789.") != "" || hours > math.MaxInt64/24 {
 			return 0, errBad
 		}
-		if days, text = 24*hours, rest; text == "" {
+		days, text = 24*hours, rest
+		if text == "" {
 			return days, nil
 		}
 	}

@@ -25,7 +25,8 @@ func paceCollector(ctx context.Context) {
 		return
 	}
 	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/total:bytes"}}
-	for ticks, current := time.Tick(250*time.Millisecond), 100; ; {
+	ticks, current := time.Tick(250*time.Millisecond), 100
+	for {
 		select {
 		case <-ctx.Done():
 			return

@@ -65,8 +65,8 @@ func findConfig(reply *pb.DescribeConfigsResponse, name string) *pb.ConfigEntry 
 	return nil
 }
 
-// checkBroker returns the sidecar's broker.id, and refuses other ids than that.
-// A sidecar whose broker.id was never set answers to any.
+// checkBroker returns the sidecar's broker.id, and fails if any of ids is different. A sidecar whose broker.id was
+// never set accepts any id.
 func (c *client) checkBroker(ctx context.Context, ids ...string) (string, error) {
 	reply, err := c.admin.DescribeConfigs(ctx, &pb.DescribeConfigsRequest{})
 	if err != nil {

@@ -81,13 +81,12 @@ func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
 	}
 }
 
-// group makes a mistyped subcommand an error. Cobra would print the help and
-// succeed.
+// group adds subcommands to parent, and makes a mistyped one an error. Cobra would print the help and succeed.
 func group(parent *cobra.Command, children ...*cobra.Command) *cobra.Command {
 	parent.AddCommand(children...)
 	parent.Args = cobra.ArbitraryArgs
 	parent.SuggestionsMinimumDistance = 2
-	// The flags belong to the subcommand that was meant.
+	// Unknown flags probably belong to the mistyped subcommand, which is the error to report.
 	parent.FParseErrWhitelist.UnknownFlags = true
 	parent.RunE = func(cmd *cobra.Command, args []string) error {
 		if len(args) == 0 {

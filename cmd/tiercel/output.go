@@ -21,7 +21,7 @@ func isTerminal(stream any) bool {
 	return ok && term.IsTerminal(int(file.Fd()))
 }
 
-// printable escapes what a terminal would obey, and bytes that are not UTF-8.
+// printable escapes control characters, which a terminal would act on, and bytes that are not UTF-8.
 func printable(text string) string {
 	var out strings.Builder
 	for len(text) > 0 {
@@ -37,13 +37,13 @@ func printable(text string) string {
 	return out.String()
 }
 
-// printLine writes one line, whatever the arguments hold.
+// printLine writes exactly one line: line breaks and other control characters in the arguments are escaped.
 func printLine(w io.Writer, format string, args ...any) error {
 	_, err := fmt.Fprintln(w, printable(fmt.Sprintf(format, args...)))
 	return err
 }
 
-// note tells the user something that is not the command's result.
+// note prints a warning or a remark to stderr.
 func note(cmd *cobra.Command, format string, args ...any) {
 	_ = printLine(cmd.ErrOrStderr(), "tiercel: "+format, args...)
 }

@@ -94,7 +94,7 @@ type batchLimits struct {
 	maxMessageBytes, segmentBytes int64
 }
 
-// tightest returns the largest batch, and the setting that says so.
+// tightest returns the size of the largest batch allowed, and the name of the setting that limits it.
 func (l batchLimits) tightest() (int64, string) {
 	if l.segmentBytes < l.maxMessageBytes {
 		return l.segmentBytes, "segment.bytes"

@@ -15,15 +15,14 @@ import (
 
 // appender appends each batch once, even if replies are lost.
 //
-// While it is the log's only writer, every attempt names the offset that it
-// expects, so at most one attempt lands. Once another writer shows, it appends
-// without that condition, and so can no longer retry.
+// While it is the log's only writer, every attempt names the offset that it expects, so at most one attempt is stored.
+// Once it detects another writer, it appends without that condition, and so can no longer retry.
 type appender struct {
 	*client
 	partition partitionFlags
-	shared    bool
+	shared    bool // another writer has been detected
 
-	records    int64 // that are known to be in the log
+	records    int64 // how many of this appender's records are known to be in the log
 	first, end int64 // the offset of the first, and the one after the last
 }
 
@@ -36,7 +35,7 @@ func newAppender(ctx context.Context, c *client, partition partitionFlags) (*app
 	if status.Code(err) == codes.Unavailable {
 		return nil, err
 	}
-	// The first append gives the better account of any other failure.
+	// Any other failure will recur in the first append, which reports it more clearly.
 	return a, nil
 }
 
@@ -48,7 +47,7 @@ func (a *appender) logEnd(ctx context.Context) (int64, error) {
 	return offsets.GetLogEndOffset(), err
 }
 
-// drain appends all that the packer gives, in requests of about limit bytes.
+// drain appends every batch from the packer, in requests of about limit bytes.
 func (a *appender) drain(ctx context.Context, in *packer, limit int64, appended func(valueBytes int64)) error {
 	for {
 		next, err := in.take(limit)
@@ -78,16 +77,16 @@ func (a *appender) append(ctx context.Context, batches []byte, sync bool) error 
 	return nil
 }
 
-// attempt takes what has landed off the front of request.Batches.
+// attempt sends the request, and removes the batches that are known to be stored from the front of request.Batches.
 func (a *appender) attempt(ctx context.Context, request *pb.AppendRequest) error {
-	unsure := false
+	replyLost := false
 	send := func() error {
 		reply, err := a.logs.Append(ctx, request)
 		if code := status.Code(err); code == codes.Unavailable || code == codes.Canceled {
-			unsure = true
+			replyLost = true
 		}
 		if err == nil {
-			a.landed(reply.BaseOffset, reply.LastOffset)
+			a.countStored(reply.BaseOffset, reply.LastOffset)
 			request.Batches = nil
 		}
 		return err
@@ -98,17 +97,18 @@ func (a *appender) attempt(ctx context.Context, request *pb.AppendRequest) error
 		err = send()
 	} else {
 		request.ExpectedBaseOffset = new(a.end)
-		if err = a.retry(ctx, send); status.Code(err) == codes.FailedPrecondition {
-			err = a.reconcile(ctx, request, unsure)
+		err = a.retry(ctx, send)
+		if status.Code(err) == codes.FailedPrecondition {
+			err = a.reconcile(ctx, request, replyLost)
 		}
 	}
-	if err != nil && unsure {
+	if err != nil && replyLost {
 		return fmt.Errorf("%w\nthe last append was not acknowledged, and may or may not be in the log", err)
 	}
 	return err
 }
 
-func (a *appender) landed(first, last int64) {
+func (a *appender) countStored(first, last int64) {
 	if a.records == 0 {
 		a.first = first
 	}
@@ -116,22 +116,23 @@ func (a *appender) landed(first, last int64) {
 	a.end = last + 1
 }
 
-// reconcile finds out why the log does not end where it should.
-func (a *appender) reconcile(ctx context.Context, request *pb.AppendRequest, unsure bool) error {
+// reconcile finds out why the log does not end at the expected offset. Either an attempt whose reply was lost has been
+// stored, or there is another writer, or the log has lost records.
+func (a *appender) reconcile(ctx context.Context, request *pb.AppendRequest, replyLost bool) error {
 	var end int64
 	err := a.retry(ctx, func() (err error) {
 		end, err = a.logEnd(ctx)
 		return err
 	})
-	if err != nil && (unsure || a.records > 0) {
+	if err != nil && (replyLost || a.records > 0) {
 		return err
 	}
 	if end < a.end && a.records > 0 {
 		return fmt.Errorf("%s now ends at offset %d, not %d: it was deleted, or lost unsynced records", a.partition, end, a.end)
 	}
 	before := len(request.Batches)
-	if unsure && end > a.end {
-		if err := a.dropLanded(ctx, request, end); err != nil {
+	if replyLost && end > a.end {
+		if err := a.dropStored(ctx, request, end); err != nil {
 			return err
 		}
 	}
@@ -139,9 +140,9 @@ func (a *appender) reconcile(ctx context.Context, request *pb.AppendRequest, uns
 	return nil
 }
 
-// dropLanded compares the log with an unacknowledged request, batch by batch,
-// since a crash can leave just the first few.
-func (a *appender) dropLanded(ctx context.Context, request *pb.AppendRequest, end int64) error {
+// dropStored removes from an unacknowledged request the batches that the log has. It compares them one by one, because
+// a crash can keep just the first few.
+func (a *appender) dropStored(ctx context.Context, request *pb.AppendRequest, end int64) error {
 	log := &cursor{client: a.client, partition: a.partition, offset: a.end, end: end}
 	for len(request.Batches) > 0 {
 		sent, err := batch.ParseHeader(request.Batches)
@@ -158,7 +159,7 @@ func (a *appender) dropLanded(ctx context.Context, request *pb.AppendRequest, en
 		if found.BaseOffset != a.end || found.CRC != sent.CRC || found.Size != sent.Size {
 			return nil
 		}
-		a.landed(found.BaseOffset, found.LastOffset())
+		a.countStored(found.BaseOffset, found.LastOffset())
 		request.Batches = request.Batches[sent.Size:]
 	}
 	return nil

@@ -8,7 +8,7 @@ import (
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
-// maxRecordOverhead bounds what a record with no key or headers adds to its value.
+// maxRecordOverhead is the most bytes that a record with no key or headers takes beyond its value.
 const maxRecordOverhead = 19
 
 // packed is whole batches on their way to the sidecar.
@@ -32,7 +32,7 @@ type packer struct {
 
 	// Owned by the caller of take.
 	joined []byte
-	held   *packed
+	held   *packed // received, but did not fit in the last request
 }
 
 func newPacker(ctx context.Context, limits batchLimits, target int64) *packer {
@@ -60,7 +60,7 @@ func (p *packer) checkSize(value []byte) error {
 	return fmt.Errorf("the record does not fit in a batch of %s=%d; raise that with tiercel configs", key, limit)
 }
 
-// add copies the value. The batch that it closes is synced if sync is set.
+// add copies the value into the current batch. If that is full, add first flushes it with sync.
 func (p *packer) add(value []byte, sync bool) error {
 	if err := p.checkSize(value); err != nil {
 		return err

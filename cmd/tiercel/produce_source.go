@@ -16,11 +16,13 @@ import (
 
 const inputBufferBytes = 1 << 20
 
-// readLines adds a record per line, and never holds one back to wait for more.
+// readLines adds a record for each line. It flushes before any read that may block, so a complete line is sent at once.
 func readLines(to *packer, input io.Reader, raw bool) error {
 	in := bufio.NewReaderSize(&stickyReader{Reader: input}, inputBufferBytes)
-	if !raw {
-		in = decodeByteOrderMark(in)
+	// The decoder waits for three bytes, which would hold back a short first line. So it is left out when the first
+	// byte cannot start a byte-order mark, where it would change nothing.
+	if first, _ := in.Peek(1); !raw && len(first) > 0 && first[0] >= 0xef {
+		in = bufio.NewReaderSize(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), inputBufferBytes)
 	}
 	limit, _ := to.limits.tightest()
 	for number := int64(1); ; number++ {
@@ -46,7 +48,7 @@ func readLines(to *packer, input io.Reader, raw bool) error {
 	}
 }
 
-// stickyReader repeats its first error. A terminal reports its end only once.
+// stickyReader repeats its first error. A terminal returns io.EOF only once, and then waits for more input.
 type stickyReader struct {
 	io.Reader
 	err error
@@ -59,17 +61,8 @@ func (r *stickyReader) Read(p []byte) (n int, err error) {
 	return n, r.err
 }
 
-// decodeByteOrderMark drops a mark, and turns UTF-16 into UTF-8. It waits for
-// more than one byte only if that byte could start a mark.
-func decodeByteOrderMark(in *bufio.Reader) *bufio.Reader {
-	if first, _ := in.Peek(1); len(first) == 0 || first[0] < 0xef {
-		return in
-	}
-	return bufio.NewReaderSize(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), inputBufferBytes)
-}
-
-// readLine returns a line with its ending, or just enough of it to pass limit.
-// The result is valid until the next read.
+// readLine returns a line with its ending. It stops reading a line early once that is longer than limit. The result is
+// valid until the next read.
 func readLine(in *bufio.Reader, limit int64) ([]byte, error) {
 	line, err := in.ReadSlice('\n')
 	if errors.Is(err, bufio.ErrBufferFull) {

@@ -76,9 +76,10 @@ func printSegmentRows(w io.Writer, page *pb.ListSegmentsResponse, first bool) er
 	for _, m := range page.Segments {
 		id := m.GetRemoteLogSegmentId()
 		end, newest := fmt.Sprint(m.EndOffset), humanTime(m.MaxTimestampMs)
-		// An unfinished copy may not have read that far yet.
+		// An unfinished copy may not know its end offset and newest timestamp yet.
 		if m.State != pb.RemoteLogSegmentState_REMOTE_LOG_SEGMENT_STATE_COPY_SEGMENT_FINISHED && m.MaxTimestampMs == 0 {
-			if newest = "-"; m.EndOffset == 0 {
+			newest = "-"
+			if m.EndOffset == 0 {
 				end = "-"
 			}
 		}
@@ -115,7 +116,7 @@ func stateName(state pb.RemoteLogSegmentState) string {
 	return strings.TrimPrefix(state.String(), "REMOTE_LOG_SEGMENT_STATE_")
 }
 
-// segmentID completes an id that was typed with its topic's id.
+// segmentID builds a full segment id from the one that the user typed. It looks up the topic id if none was given.
 func (c *client) segmentID(ctx context.Context, p partitionFlags, text string) (*pb.RemoteLogSegmentId, error) {
 	id, err := parseID(text)
 	if err != nil {

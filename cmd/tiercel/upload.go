@@ -26,7 +26,7 @@ type uploadOptions struct {
 	all bool
 
 	uploaded, skipped, uploadedBytes int64
-	// done has the files that have been dealt with, by doneKey.
+	// done has the files that have been uploaded, skipped or found damaged, by doneKey.
 	done         map[string]fs.FileInfo
 	damage       []error
 	checkTopicID sync.Once
@@ -82,7 +82,10 @@ func (o *uploadOptions) run(ctx context.Context, cmd *cobra.Command, dir string)
 		}
 		if pass > uploadPasses {
 			err = fmt.Errorf("the files of %q change faster than they can be uploaded: run upload again", dir)
-		} else if err = o.uploadEach(ctx, cmd, segments); err == nil {
+		} else {
+			err = o.uploadEach(ctx, cmd, segments)
+		}
+		if err == nil {
 			segments, err = partitiondir.List(partitiondir.Anywhere, dir)
 		}
 		if err != nil {
@@ -101,8 +104,8 @@ func (o *uploadOptions) isDone(s partitiondir.Segment) bool {
 	return err == nil && os.SameFile(now, o.done[doneKey(s)])
 }
 
-// uploadEach goes on past a damaged segment, which must not keep the rest from
-// safety. It stops without an error at a file that has gone.
+// uploadEach continues after a damaged segment, so that the others are still saved. It stops without an error at a file
+// that no longer exists; the caller then lists the directory again.
 func (o *uploadOptions) uploadEach(ctx context.Context, cmd *cobra.Command, segments []partitiondir.Segment) error {
 	for i, s := range segments {
 		name := filepath.Base(s.Path)
@@ -161,7 +164,7 @@ func (o *uploadOptions) uploadSegment(ctx context.Context, cmd *cobra.Command, s
 			})
 			return err
 		})
-		// A long upload may meet several outages, so progress renews the retries.
+		// A long upload may meet several outages, so --retry-for starts again whenever there was progress.
 		if err != nil && (status.Code(err) != codes.Unavailable || furthest == before || o.retryFor == 0) {
 			return err
 		}
@@ -176,7 +179,7 @@ func (o *uploadOptions) uploadSegment(ctx context.Context, cmd *cobra.Command, s
 		stored.StartOffset, stored.EndOffset, humanBytes(stored.SegmentSizeInBytes), stored.GetRemoteLogSegmentId().GetId())
 }
 
-// warnOfTopicID says so if the segments may not join the rest of their log.
+// warnOfTopicID warns if the segments may get a different topic id from the rest of their log.
 func (o *uploadOptions) warnOfTopicID(ctx context.Context, cmd *cobra.Command, dir string, files partitiondir.Recovered) {
 	id, path := files.Metadata.RemoteLogSegmentId, filepath.Join(dir, kafkafile.PartitionMetadata)
 	if files.LacksTopicID {
@@ -191,9 +194,9 @@ func (o *uploadOptions) warnOfTopicID(ctx context.Context, cmd *cobra.Command, d
 	}
 }
 
-// chooseID reports whether the store has the segment already. An id follows from
-// the content, but compaction can widen a range and leave the content as it was.
-// The wider copy then gets an id of its own.
+// chooseID settles the segment's id, and reports whether the store has that segment already. The id is a hash of the
+// content, but compaction can widen a segment's range of offsets without changing its content. The wider copy then gets
+// a different id.
 func (o *uploadOptions) chooseID(ctx context.Context, files partitiondir.Recovered) (stored bool, _ error) {
 	id, start := files.Metadata.RemoteLogSegmentId, files.Metadata.StartOffset
 	m, err := o.finishedCopy(ctx, id)

@@ -57,7 +57,7 @@ func sendSegment(stream pb.SegmentService_UploadSegmentClient, files partitiondi
 	})
 }
 
-// eachFrame gives an empty file one empty frame. It reuses the frame.
+// eachFrame calls use with each frame of a file, in one reused buffer. An empty file has one empty frame.
 func eachFrame(file io.ReaderAt, size int64, use func(frame []byte, end int64) error) error {
 	buffer := make([]byte, min(size, uploadFrameBytes))
 	for position := int64(0); ; {

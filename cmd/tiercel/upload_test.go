@@ -40,7 +40,8 @@ func TestUploadRetriesAndSendsEveryIndex(t *testing.T) {
 		})
 		attempts, got := 0, map[pb.IndexType]string{}
 		f := startFake(t, &fakeSidecar{onUpload: func(stream pb.SegmentService_UploadSegmentServer) error {
-			if attempts++; attempts == 1 {
+			attempts++
+			if attempts == 1 {
 				return errLostReply
 			}
 			for {

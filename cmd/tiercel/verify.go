@@ -73,8 +73,8 @@ func printVerified(cmd *cobra.Command, report repair.VerifyReport, deep, asJSON 
 	return printLine(out, "No damage in %s of %s, %s%s.", counted(report.Segments, "segment"), counted(report.Partitions, "partition"), humanBytes(report.Bytes), how)
 }
 
-// withStore opens the store that serve would. The progress bar is gone when it
-// returns, and progress is nil off a terminal.
+// withStore opens the store from the same settings as serve, and runs work on it. work gets a nil Progress unless
+// stderr is a terminal. The progress bar is cleared before withStore returns.
 func withStore(cmd *cobra.Command, settings settingsFlags, title string, work func(*repair.Store, repair.Progress) error) error {
 	static, err := config.Load(config.Sources{File: settings.file, Environ: os.Environ(), Set: settings.set})
 	if err != nil {

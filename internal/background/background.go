@@ -1,4 +1,4 @@
-// Package background runs work that belongs to no one caller.
+// Package background runs work that may outlive the call that started it, and has per-key locks for such work.
 package background
 
 import (
@@ -23,8 +23,8 @@ func NewGroup() *Group {
 	return g
 }
 
-// Go runs work even after Stop, with a context that has ended, so that whoever
-// waits for it is always answered.
+// Go runs work in a goroutine. After Stop it still does, with a canceled context, so that a caller who waits for the
+// work always gets an answer.
 func (g *Group) Go(work func(context.Context)) {
 	g.mu.RLock()
 	defer g.mu.RUnlock()

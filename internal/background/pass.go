@@ -10,8 +10,8 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 )
 
-// Pass is repeatable work that never overlaps itself. It holds no goroutine
-// between runs, and after a failure runs again by itself, ever more rarely.
+// Pass is repeatable work of which only one run is active at a time. It holds no goroutine between runs. A failed run
+// is retried with exponential backoff.
 type Pass struct {
 	group  *Group
 	work   func(context.Context) error
@@ -29,11 +29,12 @@ func NewPass(group *Group, work func(context.Context) error, report func(error))
 	return &Pass{group: group, work: work, report: report, delays: backoff.NewExponentialBackOff()}
 }
 
-// Kick has the work run soon, starting after this call.
+// Kick makes sure that a run starts after this call. Kicks during a run are merged into one further run.
 func (p *Pass) Kick() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.again = true; !p.running && p.group.ctx.Err() == nil {
+	p.again = true
+	if !p.running && p.group.ctx.Err() == nil {
 		p.running = true
 		p.group.Go(p.run)
 	}
@@ -48,7 +49,7 @@ func (p *Pass) Err() error {
 
 func (p *Pass) run(ctx context.Context) {
 	var err error
-	for p.goOn(ctx, err) {
+	for p.startNextRun(ctx, err) {
 		err = errkind.Catch(func() error { return p.work(ctx) })
 		if ctx.Err() == nil {
 			p.mu.Lock()
@@ -59,13 +60,15 @@ func (p *Pass) run(ctx context.Context) {
 	}
 }
 
-func (p *Pass) goOn(ctx context.Context, last error) bool {
+// startNextRun reports whether another run was requested. If not, and the last one failed, it schedules a retry.
+func (p *Pass) startNextRun(ctx context.Context, last error) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.retry != nil {
 		p.retry.Stop()
 	}
-	if p.running, p.again = p.again && ctx.Err() == nil, false; p.running {
+	p.running, p.again = p.again && ctx.Err() == nil, false
+	if p.running {
 		return true
 	}
 	if last == nil {

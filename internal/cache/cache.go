@@ -1,10 +1,9 @@
 // Package cache reads remote segments through a cache of chunks, and reads
 // ahead of a sequential reader.
 //
-// Everything in it is safe for concurrent use, except a Cursor. Callers get
-// copies, so one that stalls holds nothing. Concurrent misses share one
-// download, which outlives a caller that gives up. What is on disk survives a
-// crash, and is verified whenever it is read.
+// Everything in it is safe for concurrent use, except a Cursor. Callers get copies of the data, so a stalled caller
+// holds no cache memory. Concurrent misses share one download, which continues if a caller gives up. The disk cache
+// survives a crash, and is verified whenever it is read.
 package cache
 
 import (
@@ -48,7 +47,7 @@ type Cache struct {
 	pages     *shared[pageKey, segment.Page]
 	chunks    *chunks
 	disk      *disk
-	trails    *lru.Cache[ids.Partition, *trail]
+	recent    *lru.Cache[ids.Partition, *recentReads]
 
 	hits, misses, diskHits atomic.Int64
 }
@@ -60,8 +59,8 @@ type pageKey struct {
 
 // Stats counts chunks, and the bytes held.
 type Stats struct {
-	// Hits were in memory or on their way; DiskHits are among the Misses or
-	// were read ahead.
+	// Hits were in memory or already being downloaded. DiskHits were read from the disk cache, either for one of the
+	// Misses or for read-ahead.
 	Hits, Misses, DiskHits int64
 	MemoryBytes, DiskBytes int64
 }
@@ -73,7 +72,7 @@ func New(options Options) (*Cache, error) {
 	c.manifests = newShared[ids.SegmentID](c.work, share, (*Segment).weight)
 	c.pages = newShared[pageKey](c.work, share, func(page segment.Page) int64 { return int64(len(page)) + entryOverhead })
 	c.chunks = newChunks(options.MemoryBytes-2*share, options.Budget)
-	c.trails, _ = lru.New[ids.Partition, *trail](trailPartitions) // fails only for a size below 1
+	c.recent, _ = lru.New[ids.Partition, *recentReads](trackedPartitions) // fails only for a size below 1
 	var err error
 	c.disk, err = openDisk(options.DiskDir, options.DiskBytes, options.Log)
 	return c, err
@@ -91,11 +90,11 @@ func (c *Cache) Stats() Stats {
 type Segment struct {
 	*segment.Reader
 	cache *Cache
-	// lookingOn is true while the segments after this one are being read ahead.
-	lookingOn atomic.Bool
+	// prefetchingNext is true while the segments after this one are being read ahead.
+	prefetchingNext atomic.Bool
 }
 
-// entryOverhead is about what keeping any entry costs.
+// entryOverhead is roughly how many bytes a cache entry takes beyond its content.
 const entryOverhead = 256
 
 func (s *Segment) weight() int64 {
@@ -124,17 +123,17 @@ func (c *Cache) Open(ctx context.Context, id ids.SegmentID) (*Segment, error) {
 // Forget makes the next Open of a segment ask the bucket.
 func (c *Cache) Forget(id ids.SegmentID) { c.manifests.forget(id) }
 
-// explain tells damage from a segment that was deleted or copied anew since its
-// manifest was read.
+// explain checks a DataLoss error by reading the manifest again. If the segment was deleted or replaced since it was
+// opened, it returns that as the error, since nothing is damaged.
 func (s *Segment) explain(ctx context.Context, err error) error {
 	if !errkind.DataLoss.Has(err) {
 		return err
 	}
 	id := s.SegmentID()
 	s.cache.Forget(id)
-	now, lookErr := segment.ReadManifest(ctx, s.cache.options.Bucket, id)
-	if lookErr != nil {
-		return lookErr
+	now, manifestErr := segment.ReadManifest(ctx, s.cache.options.Bucket, id)
+	if manifestErr != nil {
+		return manifestErr
 	}
 	if now.CopyID != s.CopyID {
 		return errkind.Unavailable.Errorf("segment %s was replaced while it was read", id)
@@ -142,8 +141,7 @@ func (s *Segment) explain(ctx context.Context, err error) error {
 	return err
 }
 
-// page loads the next page too, so that a read across their boundary costs no
-// further request.
+// page returns a page of the chunk table. It loads the next page in the same request, for reads that cross into it.
 func (s *Segment) page(ctx context.Context, number int64) (segment.Page, error) {
 	return s.cache.pages.get(ctx, pageKey{s.CopyID, number}, func(ctx context.Context) (segment.Page, error) {
 		pages, err := s.ReadPages(ctx, number, 2)

@@ -22,7 +22,7 @@ func (k chunkKey) plus(n int) chunkKey {
 	return k
 }
 
-// chunk is a chunk in memory or on its way there.
+// chunk is a chunk that is in memory or is being downloaded.
 type chunk struct {
 	key   chunkKey
 	piece segment.Piece
@@ -35,14 +35,14 @@ type chunk struct {
 	buffer *segment.Buffer
 	// pins counts the download and the readers that still need data.
 	pins int
-	// charged is what the chunk holds of the budget, until nothing pins it.
+	// charged is how many bytes of the budget the chunk holds. They are released when its last pin goes.
 	charged int64
 	cached  bool
 	// ahead is true for a chunk that was read ahead and not yet asked for.
 	ahead bool
 }
 
-// footprint is a whole buffer, unless the chunk is small enough to be moved out.
+// footprint is the memory that a chunk takes: a whole pooled buffer, unless it is small enough to be copied out of it.
 func footprint(p segment.Piece) int64 {
 	if p.PlainBytes > segment.ChunkBytes/2 {
 		return segment.BufferBytes
@@ -54,19 +54,19 @@ func footprint(p segment.Piece) int64 {
 type chunks struct {
 	budget *limit.Budget
 
-	mu       sync.Mutex
-	arriving map[chunkKey]*chunk
-	cached   *weighted[chunkKey, *chunk]
+	mu          sync.Mutex
+	downloading map[chunkKey]*chunk
+	cached      *weighted[chunkKey, *chunk]
 	// aheadBytes stays under half the capacity, or read-ahead would evict itself.
 	aheadBytes int64
 }
 
 func newChunks(capacity int64, budget *limit.Budget) *chunks {
-	t := &chunks{budget: budget, arriving: map[chunkKey]*chunk{}}
+	t := &chunks{budget: budget, downloading: map[chunkKey]*chunk{}}
 	t.cached = newWeighted(capacity, func(c *chunk) int64 { return footprint(c.piece) }, func(_ chunkKey, c *chunk) {
 		c.cached = false
 		t.noLongerAhead(c)
-		t.tidy(c)
+		t.releaseIfUnused(c)
 	})
 	return t
 }
@@ -84,7 +84,8 @@ func (t *chunks) noLongerAhead(c *chunk) {
 	}
 }
 
-func (t *chunks) tidy(c *chunk) {
+// releaseIfUnused returns an unpinned chunk's budget, and also its buffer unless it is cached. The caller holds mu.
+func (t *chunks) releaseIfUnused(c *chunk) {
 	if c.pins > 0 {
 		return
 	}
@@ -98,13 +99,14 @@ func (t *chunks) tidy(c *chunk) {
 	}
 }
 
-// pin returns nil for a chunk that is neither here nor on its way.
+// pin keeps a chunk's data valid until unpin. It returns nil if the chunk is neither cached nor being downloaded.
 func (t *chunks) pin(key chunkKey) *chunk {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c, ok := t.cached.Get(key)
 	if !ok {
-		if c = t.arriving[key]; c == nil {
+		c = t.downloading[key]
+		if c == nil {
 			return nil
 		}
 	}
@@ -117,12 +119,12 @@ func (t *chunks) unpin(c *chunk) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c.pins--
-	t.tidy(c)
+	t.releaseIfUnused(c)
 }
 
-func (t *chunks) has(key chunkKey) bool { return t.cached.Contains(key) || t.arriving[key] != nil }
+func (t *chunks) has(key chunkKey) bool { return t.cached.Contains(key) || t.downloading[key] != nil }
 
-// firstMissing returns the first chunk before end that nobody has or fetches.
+// firstMissing returns the first chunk from key on that is neither cached nor being downloaded, or else end.
 func (t *chunks) firstMissing(key chunkKey, end int64) int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -134,13 +136,13 @@ func (t *chunks) firstMissing(key chunkKey, end int64) int64 {
 
 func (t *chunks) claim(key chunkKey, piece segment.Piece, charged int64) *chunk {
 	c := &chunk{key: key, piece: piece, ready: make(chan struct{}), pins: 1, charged: charged}
-	t.arriving[key] = c
+	t.downloading[key] = c
 	return c
 }
 
-// claimNeeded claims the first piece, pinned for the caller, and as many of the
-// rest as are missing and fit the budget. It takes over the buffer's worth of
-// budget that the caller acquired.
+// claimNeeded registers a download of the first piece, pinned for the caller, and of as many that follow as are missing
+// and fit the budget. It returns nil if the first is no longer missing. The caller has acquired segment.BufferBytes of
+// the budget, and claimNeeded takes that over in either case.
 func (t *chunks) claimNeeded(first chunkKey, pieces []segment.Piece) []*chunk {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -156,8 +158,8 @@ func (t *chunks) claimNeeded(first chunkKey, pieces []segment.Piece) []*chunk {
 	return run
 }
 
-// claimAhead claims the pieces up to one that is not missing, or none: a large
-// request later is cheaper than a small one now.
+// claimAhead registers a read-ahead of the pieces before the first one that is not missing. If they do not all fit, it
+// claims none, because one large request later is cheaper than a small one now.
 func (t *chunks) claimAhead(first chunkKey, pieces []segment.Piece) []*chunk {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -178,9 +180,10 @@ func (t *chunks) claimAhead(first chunkKey, pieces []segment.Piece) []*chunk {
 	return run
 }
 
-// arrive publishes a chunk that buffer holds, or its failure, and takes buffer.
-func (t *chunks) arrive(c *chunk, buffer *segment.Buffer, err error) {
-	if c.err = err; err == nil {
+// finish ends a chunk's download with the data in buffer or with err, and wakes its readers. It takes over buffer.
+func (t *chunks) finish(c *chunk, buffer *segment.Buffer, err error) {
+	c.err = err
+	if err == nil {
 		c.data = buffer[:c.piece.PlainBytes]
 	}
 	if buffer != nil && (err != nil || footprint(c.piece) < segment.BufferBytes) {
@@ -190,13 +193,14 @@ func (t *chunks) arrive(c *chunk, buffer *segment.Buffer, err error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.arriving, c.key)
-	if c.buffer, c.cached = buffer, err == nil; c.cached {
+	delete(t.downloading, c.key)
+	c.buffer, c.cached = buffer, err == nil
+	if c.cached {
 		t.cached.put(c.key, c)
 	} else {
 		t.noLongerAhead(c)
 	}
 	close(c.ready)
 	c.pins--
-	t.tidy(c)
+	t.releaseIfUnused(c)
 }

@@ -23,8 +23,9 @@ type Cursor struct {
 	indexPieces []segment.Piece
 	// end is where the caller expects to stop.
 	end int64
-	// ahead is how many chunks are read beyond the one in use, whatever end is.
-	ahead   int64
+	// ahead is how many chunks to read ahead of the current one, even past end.
+	ahead int64
+	// visited is the highest chunk that has been read, or -1.
 	visited int64
 }
 
@@ -61,14 +62,15 @@ func (c *Cursor) ReadAt(p []byte, position int64) (int, error) {
 			return done, io.EOF
 		}
 		n, err := c.copyFrom(at/c.segment.ChunkBytes, at%c.segment.ChunkBytes, p[done:])
-		if done += n; err != nil && !errors.Is(err, errAbandoned) {
+		done += n
+		if err != nil && !errors.Is(err, errAbandoned) {
 			return done, err
 		}
 	}
 	return len(p), nil
 }
 
-// errAbandoned is the fate of chunks behind a damaged one in their request.
+// errAbandoned fails the chunks that follow a damaged one in the same request. Their readers request them again.
 var errAbandoned = errors.New("download abandoned")
 
 func (c *Cursor) copyFrom(number, skip int64, p []byte) (int, error) {
@@ -128,11 +130,11 @@ func (c *Cursor) pieces(first, end int64) ([]segment.Piece, error) {
 	return pieces, nil
 }
 
-// fetch starts the download of a chunk and those wanted after it, and returns
-// it pinned. It returns nil if the chunk came and went meanwhile.
+// fetch starts to download a chunk and the wanted ones after it, and returns it pinned. It returns nil if another
+// reader downloaded the chunk meanwhile and it has been evicted already.
 func (c *Cursor) fetch(number int64) (*chunk, error) {
 	cache := c.segment.cache
-	pieces, err := c.pieces(number, min(number+c.group(), c.horizon(number)))
+	pieces, err := c.pieces(number, min(number+c.group(), c.prefetchEnd(number)))
 	if len(pieces) == 0 {
 		return nil, err
 	}
@@ -147,8 +149,8 @@ func (c *Cursor) fetch(number int64) (*chunk, error) {
 	return run[0], nil
 }
 
-// download fills neighbouring chunks from the disk, and from the first that is
-// not there, with one request.
+// download fills consecutive chunks in the background. It reads the disk cache until a chunk is missing there, and gets
+// that one and all the rest from the bucket in one request.
 func (s *Segment) download(run []*chunk) {
 	cache := s.cache
 	cache.work.Go(func(ctx context.Context) {
@@ -156,7 +158,7 @@ func (s *Segment) download(run []*chunk) {
 		var err error
 		for i, chunk := range run {
 			if err != nil {
-				cache.chunks.arrive(chunk, nil, err)
+				cache.chunks.finish(chunk, nil, err)
 				continue
 			}
 			buffer := segment.NewBuffer()
@@ -173,7 +175,8 @@ func (s *Segment) download(run []*chunk) {
 				}
 				return s.explain(ctx, download.Next(ctx, buffer))
 			})
-			if cache.chunks.arrive(chunk, buffer, err); errkind.DataLoss.Has(err) {
+			cache.chunks.finish(chunk, buffer, err)
+			if errkind.DataLoss.Has(err) {
 				err = errAbandoned
 			}
 		}

@@ -14,23 +14,23 @@ import (
 	"sync"
 )
 
-// diskVersionDir carries the format's version: a file for each chunk, holding it
-// as the bucket does, so that what is encrypted there stays so here.
+// diskVersionDir names the version of the disk cache's format. Each chunk is a file with the same bytes as in the
+// bucket, so that encrypted chunks stay encrypted.
 const diskVersionDir = "v1"
 
 const diskBlockBytes = 4096
 
 var diskFileName = regexp.MustCompile(`^[0-9a-f]{32}-\d+-\d+$`)
 
-// disk is the cache on disk. A file is counted before it is written, and is
-// written in place: a torn one fails its checksum. A nil disk holds nothing.
+// disk is the cache on disk. A file's space is reserved before it is written. Files are written in place, since a
+// partly written one fails its checksum when it is read. A nil disk is a cache that is turned off.
 type disk struct {
 	dir string
 	log *slog.Logger
 
 	mu    sync.Mutex
 	files *weighted[string, int64]
-	// writing counts the bytes of files that are not yet in the list.
+	// writing counts the reserved bytes of files that are still being written.
 	writing  int64
 	capacity int64
 	busy     map[string]bool
@@ -121,7 +121,10 @@ func (d *disk) write(key chunkKey, stored []byte) {
 	d.writing -= size
 	if err == nil {
 		d.files.put(name, size)
-	} else if _ = os.Remove(path); !d.failing {
+	} else {
+		_ = os.Remove(path)
+	}
+	if err != nil && !d.failing {
 		d.log.Warn("the disk cache cannot be written", "error", err)
 	}
 	d.failing = err != nil
@@ -134,7 +137,8 @@ func (d *disk) reserve(name string, size int64) bool {
 		return false
 	}
 	d.busy[name] = true
-	for d.writing += size; d.files.used+d.writing > d.capacity; {
+	d.writing += size
+	for d.files.used+d.writing > d.capacity {
 		d.files.RemoveOldest()
 	}
 	return true

@@ -8,17 +8,17 @@ import (
 )
 
 const (
-	trailPartitions = 1024
-	// sequentialChunks is how far a reader must have come to be read ahead of. A
-	// single fetch by Kafka is a few calls, and must stay below it.
+	trackedPartitions = 1024
+	// sequentialChunks is how many chunks a reader must have read in sequence before read-ahead starts. One fetch by
+	// Kafka makes a few calls, and must not be enough to start it.
 	sequentialChunks = 4
-	// aheadSegments bounds the read-ahead over small segments.
+	// aheadSegments is the most segments that read-ahead goes into, which matters when they are small.
 	aheadSegments = 8
 )
 
-// trail remembers a partition's recent calls. Readers have no names, so a call
-// that starts inside an earlier one counts as the same reader's.
-type trail struct {
+// recentReads has a partition's last few calls. Calls do not identify their reader, so one that starts inside or at the
+// end of an earlier call is taken to continue it.
+type recentReads struct {
 	mu    sync.Mutex
 	calls [16]call
 	next  int
@@ -27,23 +27,23 @@ type trail struct {
 type call struct {
 	segment    ids.ID
 	start, end int64
-	// nextOffset is that of the next segment, if the call reached this one's end.
+	// nextOffset is the next segment's start offset if the call reached this segment's end, or else -1.
 	nextOffset int64
-	// run is how many bytes the reader had covered at start.
+	// run is how many bytes the reader had read in sequence before this call.
 	run int64
 }
 
-// noteRead returns how many chunks to read ahead of a call.
+// noteRead records a call, and returns how many chunks to read ahead of it.
 func (s *Segment) noteRead(start, end int64) int64 {
-	most := s.cache.options.ReadAheadBytes
-	if most == 0 {
+	maxBytes := s.cache.options.ReadAheadBytes
+	if maxBytes == 0 {
 		return 0
 	}
 	partition := s.SegmentID().Partition
-	t, ok := s.cache.trails.Get(partition)
+	t, ok := s.cache.recent.Get(partition)
 	if !ok {
-		t = &trail{}
-		s.cache.trails.Add(partition, t)
+		t = &recentReads{}
+		s.cache.recent.Add(partition, t)
 	}
 	now := call{segment: s.ID, start: start, end: end, nextOffset: -1}
 	if end == s.Size {
@@ -62,12 +62,11 @@ func (s *Segment) noteRead(start, end int64) int64 {
 	if now.run < sequentialChunks*s.ChunkBytes {
 		return 0
 	}
-	return min(most, 2*now.run) / s.ChunkBytes
+	return min(maxBytes, 2*now.run) / s.ChunkBytes
 }
 
-// horizon returns the chunk after the last that is worth having while number is
-// being read.
-func (c *Cursor) horizon(number int64) int64 {
+// prefetchEnd returns the end, exclusive, of the chunks that are worth downloading while chunk number is being read.
+func (c *Cursor) prefetchEnd(number int64) int64 {
 	window := max(c.segment.cache.options.ReadAheadBytes/c.segment.ChunkBytes, groupChunks)
 	wanted := min(c.chunksTo(c.end), number+1+window)
 	return min(max(wanted, number+1+c.ahead), c.chunksTo(c.size))
@@ -75,27 +74,28 @@ func (c *Cursor) horizon(number int64) int64 {
 
 // readAhead starts downloads for what comes after chunk number.
 func (c *Cursor) readAhead(number int64) {
-	c.fill(number+1, c.horizon(number))
+	c.prefetch(number+1, c.prefetchEnd(number))
 	s := c.segment
 	beyond := number + 1 + c.ahead - s.Chunks()
-	if beyond > 0 && s.cache.options.Next != nil && s.lookingOn.CompareAndSwap(false, true) {
+	if beyond > 0 && s.cache.options.Next != nil && s.prefetchingNext.CompareAndSwap(false, true) {
 		s.cache.work.Go(func(ctx context.Context) {
-			defer s.lookingOn.Store(false)
-			s.readOn(ctx, beyond)
+			defer s.prefetchingNext.Store(false)
+			s.prefetchNextSegments(ctx, beyond)
 		})
 	}
 }
 
-// fill requests the missing chunks before end in whole groups, and a smaller one
-// only where nothing will be added to it.
-func (c *Cursor) fill(first, end int64) {
+// prefetch downloads the missing chunks from first up to end, in whole groups. It requests a smaller group only at the
+// end of the segment or of the read, where waiting would not fill the group.
+func (c *Cursor) prefetch(first, end int64) {
 	table, group := c.segment.cache.chunks, c.group()
 	if c.ahead > 0 {
 		group = min(group, c.ahead)
 	}
 	final := end == c.chunksTo(c.size) || c.ahead == 0 && end == c.chunksTo(c.end)
 	for {
-		if first = table.firstMissing(c.key(first), end); first >= end || end-first < group && !final {
+		first = table.firstMissing(c.key(first), end)
+		if first >= end || end-first < group && !final {
 			return
 		}
 		// A failure here comes up again if the chunks are ever asked for.
@@ -109,8 +109,8 @@ func (c *Cursor) fill(first, end int64) {
 	}
 }
 
-// readOn reads count chunks ahead into the segments after s.
-func (s *Segment) readOn(ctx context.Context, count int64) {
+// prefetchNextSegments reads count chunks ahead into the segments after s.
+func (s *Segment) prefetchNextSegments(ctx context.Context, count int64) {
 	for range aheadSegments {
 		id, ok := s.cache.options.Next(s.Manifest)
 		if !ok {
@@ -124,8 +124,9 @@ func (s *Segment) readOn(ctx context.Context, count int64) {
 			return
 		}
 		next := &Cursor{ctx: ctx, segment: s, size: s.Size, ahead: groupChunks}
-		next.fill(0, min(count, s.Chunks()))
-		if count -= s.Chunks(); count <= 0 {
+		next.prefetch(0, min(count, s.Chunks()))
+		count -= s.Chunks()
+		if count <= 0 {
 			return
 		}
 	}

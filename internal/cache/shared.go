@@ -11,7 +11,7 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 )
 
-// weighted is a least-recently-used list with a limit in bytes. Its owner locks it.
+// weighted is a least-recently-used cache with a limit in bytes. It is not safe for concurrent use.
 type weighted[K comparable, V any] struct {
 	*simplelru.LRU[K, V]
 	weigh          func(V) int64
@@ -22,7 +22,8 @@ type weighted[K comparable, V any] struct {
 func newWeighted[K comparable, V any](capacity int64, weigh func(V) int64, evicted func(K, V)) *weighted[K, V] {
 	w := &weighted[K, V]{weigh: weigh, capacity: capacity}
 	w.LRU, _ = simplelru.NewLRU(math.MaxInt, func(key K, value V) { // fails only for a size below 1
-		if w.used -= weigh(value); evicted != nil {
+		w.used -= weigh(value)
+		if evicted != nil {
 			evicted(key, value)
 		}
 	})
@@ -33,7 +34,8 @@ func newWeighted[K comparable, V any](capacity int64, weigh func(V) int64, evict
 func (w *weighted[K, V]) put(key K, value V) {
 	w.Remove(key)
 	w.Add(key, value)
-	if w.used += w.weigh(value); w.weigh(value) > w.capacity {
+	w.used += w.weigh(value)
+	if w.weigh(value) > w.capacity {
 		w.Remove(key)
 	}
 	for w.used > w.capacity {
@@ -41,7 +43,7 @@ func (w *weighted[K, V]) put(key K, value V) {
 	}
 }
 
-// shared caches values that are never changed, and loads each only once at a time.
+// shared caches immutable values. Concurrent misses of one key share one load.
 type shared[K comparable, V any] struct {
 	work    *background.Group
 	mu      sync.Mutex
@@ -66,7 +68,8 @@ func (s *shared[K, V]) get(ctx context.Context, key K, load func(context.Context
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			if s.loading[key] == result {
-				if delete(s.loading, key); err == nil {
+				delete(s.loading, key)
+				if err == nil {
 					s.values.put(key, value)
 				}
 			}
@@ -84,7 +87,7 @@ func (s *shared[K, V]) put(key K, value V) {
 	s.values.put(key, value)
 }
 
-// forget also keeps a load in progress from being cached.
+// forget drops a key, and keeps the result of a load in progress from being cached.
 func (s *shared[K, V]) forget(key K) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

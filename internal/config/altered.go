@@ -78,7 +78,8 @@ func (f alteredFile) with(topic string, overrides map[string]string) alteredFile
 	}
 	topics := map[string]map[string]string{}
 	maps.Copy(topics, f.Topics)
-	if topics[topic] = overrides; len(overrides) == 0 {
+	topics[topic] = overrides
+	if len(overrides) == 0 {
 		delete(topics, topic)
 	}
 	f.Topics = topics

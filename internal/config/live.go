@@ -116,8 +116,8 @@ func (l *Live) Alter(topic string, set map[string]string, del []string, validate
 	}
 	next := l.current.Load().altered.with(topic, after)
 	changed := l.view(next, topic)
-	// A conflict that a restart with other settings brought in is capped, and
-	// must not block changes to other keys.
+	// Retention is checked only when a retention key changes. A restart with other settings can leave local retention
+	// above total retention. That is capped when it is used, and must not block changes to other keys.
 	touched := slices.AppendSeq(slices.Clone(del), maps.Keys(set))
 	if len(after) > 0 && slices.ContainsFunc(touched, func(key string) bool { return strings.Contains(key, "retention") }) {
 		if err := changed.checkRetention(); err != nil {

@@ -19,12 +19,12 @@ type Sources struct {
 
 // Static is the settings given at start-up. It never changes.
 type Static struct {
-	// given has each setting's start-up values, strongest first.
+	// given has each setting's start-up values, highest precedence first.
 	given    map[*setting][]value
 	defaults map[*setting]string
 	config   Config
 	warnings []string
-	// kafkaKeys were given, and only Kafka has them.
+	// kafkaKeys are the keys given that are settings of Kafka, but not of Tiercel.
 	kafkaKeys []string
 }
 
@@ -37,7 +37,7 @@ type value struct {
 // assignment is a key and value that are not yet checked.
 type assignment struct {
 	key, text string
-	origin    string // where the user finds it
+	origin    string // for messages: --set, the environment, or a file and line
 	envName   string
 }
 
@@ -83,7 +83,7 @@ func (s *Static) Config() Config { return s.config }
 // Warnings are about unknown keys, and values that are allowed but unwise.
 func (s *Static) Warnings() []string { return slices.Clone(s.warnings) }
 
-// read returns each source's assignments, strongest source first.
+// read returns each source's assignments, in order of precedence.
 func (sources Sources) read() ([][]assignment, error) {
 	var set, environ, file []assignment
 	for _, pair := range sources.Set {
@@ -112,8 +112,8 @@ func (sources Sources) read() ([][]assignment, error) {
 	return [][]assignment{set, environ, file}, nil
 }
 
-// addLayer adds a source that is weaker than those before it. Within a source,
-// the last of a repeated key wins, and a setting's own key beats its others.
+// addLayer adds a source of lower precedence than those before it. Within a source, the last of a repeated key wins,
+// and a setting's main key wins over its alternative keys.
 func (s *Static) addLayer(layer []assignment) error {
 	var problems []error
 	last := map[string]assignment{}

@@ -41,7 +41,7 @@ func parseSignedSize(text string) (int64, error) {
 		return 0, errNotSize
 	}
 	if unit == "m" || unit == "g" || unit == "t" {
-		// These are binary to the JVM and Docker, and no size at all in SI.
+		// The JVM and Docker read these as powers of 1024, and in SI they are not prefixes for sizes at all.
 		return 0, fmt.Errorf("the unit %s is ambiguous: write %[2]siB or %[2]sB", unit, strings.ToUpper(unit))
 	}
 	base := int64(1000)
@@ -61,7 +61,7 @@ func parseSignedSize(text string) (int64, error) {
 	return whole.Int64(), nil
 }
 
-// formatSize adds the binary unit to a size that is a whole number of one.
+// formatSize prints a count of bytes, followed by the same in MiB, GiB or TiB if that is a whole number.
 func formatSize(size int64) string {
 	for i, unit := range []string{"TiB", "GiB", "MiB"} {
 		if shift := 40 - 10*i; size > 0 && size%(1<<shift) == 0 {

@@ -105,7 +105,7 @@ func (d *dumper) printf(format string, args ...any) {
 
 func (d *dumper) warn(line string) { fmt.Fprintln(d.errOut, d.escaped(line)) }
 
-// stopped reports why it is pointless to go on.
+// stopped returns an error if the output has failed or the context has ended.
 func (d *dumper) stopped() error {
 	if _, err := d.out.Write(nil); err != nil {
 		return err
@@ -113,8 +113,8 @@ func (d *dumper) stopped() error {
 	return d.ctx.Err()
 }
 
-// find keeps a line to be printed at the end, under a heading that ends in the file's name.
-func (d *dumper) find(heading, path, format string, args ...any) {
+// addFinding keeps a line to be printed at the end, under a heading that ends in the file's name.
+func (d *dumper) addFinding(heading, path, format string, args ...any) {
 	if absolute, err := filepath.Abs(path); err == nil {
 		path = absolute
 	}

@@ -27,7 +27,8 @@ func entries(path string) iter.Seq2[localog.IndexEntry, error] {
 	}
 }
 
-// eachEntry calls visit with each entry of an index and the log beside it, or only checks the entries' order.
+// eachEntry calls visit with each entry of an index, and with the segment's log file. With IndexSanityCheck it only
+// checks the entries' order, and returns a count of -1.
 func (d *dumper) eachEntry(path string, visit func(sizedFile, localog.IndexEntry) error) (count int64, err error) {
 	if d.IndexSanityCheck {
 		return -1, d.checkSanity(path)
@@ -82,7 +83,7 @@ func (d *dumper) dumpOffsetIndex(path string) error {
 			return err
 		}
 		if h.LastOffset() != e.Offset {
-			d.find("Mismatches in :", path, "  Index offset: %d, log offset: %d", e.Offset, h.LastOffset())
+			d.addFinding("Mismatches in :", path, "  Index offset: %d, log offset: %d", e.Offset, h.LastOffset())
 		}
 		if !d.VerifyIndexOnly {
 			d.printf("offset: %d position: %d", e.Offset, e.Position)
@@ -97,7 +98,7 @@ func (d *dumper) dumpOffsetIndex(path string) error {
 
 func (d *dumper) dumpTimeIndex(path string) error {
 	seeker := newSeeker(stem(path) + strings.Replace(filepath.Ext(path), "time", "", 1))
-	defer seeker.stop()
+	defer func() { seeker.stop() }() // rewind replaces stop
 	previous := int64(-1)
 	_, err := d.eachEntry(path, func(log sizedFile, e localog.IndexEntry) error {
 		h, err := seeker.find(log, e.Offset)
@@ -107,14 +108,15 @@ func (d *dumper) dumpTimeIndex(path string) error {
 			return err
 		}
 		if h.LastOffset() != e.Offset {
-			d.find("The following indexed offsets are not found in :", path, "Indexed offset: %d, found log offset: %d", e.Offset, h.LastOffset())
+			d.addFinding("The following indexed offsets are not found in :", path, "Indexed offset: %d, found log offset: %d", e.Offset, h.LastOffset())
 		} else if h.MaxTimestamp != e.Timestamp {
-			d.find("Found timestamp mismatch in :", path, "  Index timestamp: %d, log timestamp: %d", e.Timestamp, h.MaxTimestamp)
+			d.addFinding("Found timestamp mismatch in :", path, "  Index timestamp: %d, log timestamp: %d", e.Timestamp, h.MaxTimestamp)
 		}
 		if e.Timestamp <= previous {
-			d.find("Found out of order timestamp in :", path, "  Index timestamp: %d, Previously indexed timestamp: %d", e.Timestamp, previous)
+			d.addFinding("Found out of order timestamp in :", path, "  Index timestamp: %d, Previously indexed timestamp: %d", e.Timestamp, previous)
 		}
-		if previous = e.Timestamp; !d.VerifyIndexOnly {
+		previous = e.Timestamp
+		if !d.VerifyIndexOnly {
 			d.printf("timestamp: %d offset: %d", e.Timestamp, e.Offset)
 		}
 		return nil
@@ -126,23 +128,21 @@ func (d *dumper) dumpTimeIndex(path string) error {
 type seeker struct {
 	path             string
 	next             func() (localog.IndexEntry, error, bool)
-	end              func()
+	stop             func()
 	ahead            localog.IndexEntry
 	more             bool
 	position, offset int64
 }
 
 func newSeeker(path string) *seeker {
-	s := &seeker{path: path, end: func() {}}
+	s := &seeker{path: path, stop: func() {}}
 	s.rewind()
 	return s
 }
 
-func (s *seeker) stop() { s.end() }
-
 func (s *seeker) rewind() {
 	s.stop()
-	s.next, s.end = iter.Pull2(entries(s.path))
+	s.next, s.stop = iter.Pull2(entries(s.path))
 	s.position = 0
 	s.advance()
 }
@@ -158,7 +158,8 @@ func (s *seeker) find(log sizedFile, offset int64) (batch.Header, error) {
 	if offset < s.offset {
 		s.rewind()
 	}
-	for s.offset = offset; s.more && s.ahead.Offset <= offset; s.advance() {
+	s.offset = offset
+	for ; s.more && s.ahead.Offset <= offset; s.advance() {
 		if h, err := log.headerAt(s.ahead.Position); err == nil && h.LastOffset() == s.ahead.Offset {
 			s.position = max(s.position, s.ahead.Position)
 		}

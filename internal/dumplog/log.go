@@ -63,7 +63,7 @@ func (d *dumper) dumpLog(path string) error {
 		if err != nil {
 			return err
 		}
-		// The length is believed, for an allocation, only once the CRC has borne it out.
+		// The batch is streamed through its CRC check first, so that a damaged length cannot cause a huge allocation.
 		var scanner batch.Scanner
 		if _, err := io.CopyBuffer(&scanner, io.NewSectionReader(file, position, h.Size), buffer); err != nil && !errors.Is(err, batch.ErrCorrupt) {
 			return err
@@ -102,11 +102,11 @@ func (d *dumper) printRecords(file sizedFile, position int64, h batch.Header, pr
 	}
 	for record, err := range batch.Records(raw) {
 		if err != nil {
-			d.find("Unreadable records in ", file.Name(), "  in the batch at position %d: %v", position, reason(err))
+			d.addFinding("Unreadable records in ", file.Name(), "  in the batch at position %d: %v", position, reason(err))
 			break
 		}
 		if *previous >= 0 && record.Offset != *previous+1 {
-			d.find("Non-consecutive offsets in ", file.Name(), "  %d is followed by %d", *previous, record.Offset)
+			d.addFinding("Non-consecutive offsets in ", file.Name(), "  %d is followed by %d", *previous, record.Offset)
 		}
 		*previous = record.Offset
 		var fields []string

@@ -1,5 +1,4 @@
-// Package envelope is the envelope of Tiercel's JSON formats: a version, and a
-// checksum of the content.
+// Package envelope wraps each of Tiercel's JSON formats with a version and a checksum of the content.
 package envelope
 
 import (
@@ -16,7 +15,7 @@ import (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// Format is one kind of sealed document.
+// Format is one kind of document.
 type Format struct {
 	Name string
 	// Version is written, and is the newest that is read.
@@ -30,7 +29,7 @@ type envelope struct {
 	Content json.RawMessage `json:"content"`
 }
 
-// Encode seals content.
+// Encode returns content as JSON inside its envelope.
 func (f Format) Encode(content any) ([]byte, error) {
 	body, err := json.Marshal(content)
 	if err != nil {
@@ -43,7 +42,7 @@ func (f Format) Encode(content any) ([]byte, error) {
 	return text, nil
 }
 
-// Decode checks text, which came from where, and fills content.
+// Decode verifies text and fills content from it. where names the text's origin in errors.
 func (f Format) Decode(where string, text []byte, content any) error {
 	if int64(len(text)) > f.MaxBytes {
 		return errkind.DataLoss.Errorf("%s is damaged: a %s has at most %d bytes", where, f.Name, f.MaxBytes)
@@ -80,7 +79,7 @@ func (f Format) Get(ctx context.Context, bucket store.Bucket, key string, conten
 	return f.Decode(key, text, content)
 }
 
-// Put writes content at key. A taken key is store.ErrExists.
+// Put writes content at key. It returns store.ErrExists if the key exists.
 func (f Format) Put(ctx context.Context, bucket store.Bucket, key string, content any) error {
 	text, err := f.Encode(content)
 	if err != nil {

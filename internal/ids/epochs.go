@@ -23,7 +23,7 @@ func HistoryOf(epochs map[int32]int64) History {
 	return h
 }
 
-// End returns the offset at which entry i gives way to the next.
+// End returns the offset at which the epoch after entry i starts, or math.MaxInt64 for the last entry.
 func (h History) End(i int) int64 {
 	if i+1 < len(h) {
 		return h[i+1].Offset
@@ -52,14 +52,14 @@ func (h History) Ascends() bool {
 
 // At returns the epoch in force at an offset. Before the first epoch, ok is false.
 func (h History) At(offset int64) (epoch int32, ok bool) {
-	if h = h.Until(offset); len(h) == 0 {
+	h = h.Until(offset)
+	if len(h) == 0 {
 		return 0, false
 	}
 	return h[len(h)-1].Epoch, true
 }
 
-// Within returns the epochs that have some of the offsets from first to last,
-// each with the first of them that it has.
+// Within returns the epochs that overlap the offsets from first to last, with their starts raised to at least first.
 func (h History) Within(first, last int64) (within History) {
 	for i, e := range h {
 		if start := max(e.Offset, first); start <= last && start < h.End(i) {

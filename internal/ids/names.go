@@ -37,17 +37,17 @@ type ID [16]byte
 func NewID() ID {
 	var id ID
 	_, _ = rand.Read(id[:])
-	return id.typable()
+	return id.withoutLeadingDash()
 }
 
 // HashID returns an ID that depends only on seed.
 func HashID(seed []byte) ID {
 	sum := sha256.Sum256(seed)
-	return ID(sum[:16]).typable()
+	return ID(sum[:16]).withoutLeadingDash()
 }
 
-// typable keeps the text from starting with a dash, which would read as a flag.
-func (id ID) typable() ID {
+// withoutLeadingDash keeps the id's text from starting with a dash, which a command line would take for a flag.
+func (id ID) withoutLeadingDash() ID {
 	id[0] &= 0x7f
 	return id
 }

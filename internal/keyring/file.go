@@ -11,10 +11,9 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/gofrs/flock"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-
-	"github.com/gofrs/flock"
 
 	"github.com/tiercel/tiercel/internal/durable"
 	"github.com/tiercel/tiercel/internal/ids"
@@ -53,7 +52,7 @@ func Init(path string) error {
 // Rotate adds a key for new segments, and keeps the old ones for reading.
 func Rotate(path string) error { return change(path, read) }
 
-// change adds a key under a lock, so that two rotations cannot lose one.
+// change adds a key to the keyring that start returns. It holds a lock, so that concurrent rotations cannot lose a key.
 func change(path string, start func(path string) (*file, error)) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target

@@ -31,7 +31,7 @@ func Open(path string) (*Keyring, error) {
 	return &Keyring{path}, nil
 }
 
-// NewKey draws a key that only Unwrap with the same owner gives back.
+// NewKey generates a random key, and returns it wrapped by the active master key. Unwrap needs the same owner.
 func (k *Keyring) NewKey(owner string) (*Wrapped, error) {
 	f, err := read(k.path)
 	if err != nil {
@@ -67,8 +67,7 @@ func (k *Keyring) Unwrap(w *Wrapped, owner string) ([]byte, error) {
 	return key, nil
 }
 
-// NewCipher returns AES-256-GCM that draws a nonce for each message, and puts
-// it in front.
+// NewCipher returns AES-256-GCM that generates a random nonce for each message, and prepends it to the ciphertext.
 func NewCipher(key []byte) (cipher.AEAD, error) {
 	block, err := aes.NewCipher(key)
 	if err != nil {

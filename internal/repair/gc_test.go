@@ -117,7 +117,8 @@ func TestGCAfterAKillAtEachWrite(t *testing.T) {
 				done = r.copy(t.Context(), killedAfter(r.writable, writes), src) == nil
 				published := slices.Contains(r.keys(), id.Dir()+"manifest.json")
 				require.True(t, published || !done)
-				if requireClean(id, published); published {
+				requireClean(id, published)
+				if published {
 					require.True(t, r.verify(true).Sound())
 					r.delete(id)
 				}

@@ -16,7 +16,7 @@ import (
 	"github.com/tiercel/tiercel/metadata"
 )
 
-// span is the offsets from one up to, and without, another.
+// span is a range of offsets that includes from and excludes until.
 type span struct{ from, until int64 }
 
 func (s span) empty() bool { return s.from >= s.until }
@@ -25,14 +25,14 @@ func (s span) within(other span) span {
 	return span{max(s.from, other.from), min(s.until, other.until)}
 }
 
-// run is the offsets that the log takes from one segment.
+// run is a range of offsets that the log reads from one segment.
 type run struct {
 	span
 	id           ids.SegmentID
 	segmentBytes int64
 }
 
-// lineage is a partition along its surviving leader epochs, as a fetch sees it.
+// lineage is a partition's log as a fetch sees it: without the records that a leader change has discarded.
 type lineage struct {
 	catalog.View
 	runs []run
@@ -42,14 +42,14 @@ type lineage struct {
 	unreadable error
 }
 
-// withCatalog lends a read-only catalog that knows nothing yet.
+// withCatalog calls use with a temporary read-only catalog, which starts empty.
 func (s *Store) withCatalog(use func(*catalog.Catalog) error) error {
 	dir, err := os.MkdirTemp("", "tiercel-repair-")
 	if err != nil {
 		return err
 	}
 	meta, err := metadata.Open(metadata.Options{Path: filepath.Join(dir, "metadata.db")})
-	// The open file needs no name, and so not even kill -9 leaves it behind.
+	// The file is unlinked while it is open, so that not even kill -9 leaves it behind.
 	_ = os.RemoveAll(dir)
 	if err != nil {
 		return err
@@ -64,11 +64,12 @@ func (s *Store) withCatalog(use func(*catalog.Catalog) error) error {
 	return use(known)
 }
 
-// look reads a partition once, and leaves out the offsets from end on.
-func (s *Store) look(ctx context.Context, p ids.Partition, end int64) (l lineage, err error) {
+// readLineage reads a partition from the bucket once, and leaves out the offsets from end on.
+func (s *Store) readLineage(ctx context.Context, p ids.Partition, end int64) (l lineage, err error) {
 	err = s.withCatalog(func(known *catalog.Catalog) error {
-		// Beside an unreadable manifest there is a view all the same.
-		if l.View, err = known.View(ctx, p, false); err != nil && (len(l.History) == 0 || known.Unreadable(l.Partition) == nil) {
+		// If one manifest is unreadable, View returns an error together with a view of the other segments.
+		l.View, err = known.View(ctx, p, false)
+		if err != nil && (len(l.History) == 0 || known.Unreadable(l.Partition) == nil) {
 			return err
 		}
 		l.End, l.unreadable = max(min(l.End, end), l.Start), known.Unreadable(l.Partition)
@@ -96,14 +97,15 @@ func (s *Store) look(ctx context.Context, p ids.Partition, end int64) (l lineage
 	return l, err
 }
 
-// lineage looks again if it finds gaps, since a listing that copies or deletes
-// have crossed shows some that never were. lasting are those seen both times.
+// lineage reads a partition, and reads it again if it has gaps, because a listing that overlaps a copy or a delete can
+// show a gap that never existed. lasting has the gaps that both reads found.
 func (s *Store) lineage(ctx context.Context, p ids.Partition) (l lineage, lasting []span, err error) {
-	first, err := s.look(ctx, p, math.MaxInt64)
+	first, err := s.readLineage(ctx, p, math.MaxInt64)
 	if err != nil || len(first.gaps) == 0 || first.gapsAreNormal() {
 		return first, nil, err
 	}
-	if l, err = s.look(ctx, first.Partition, first.End); err != nil || l.gapsAreNormal() {
+	l, err = s.readLineage(ctx, first.Partition, first.End)
+	if err != nil || l.gapsAreNormal() {
 		return l, nil, err
 	}
 	for _, gap := range l.gaps {
@@ -114,4 +116,5 @@ func (s *Store) lineage(ctx context.Context, p ids.Partition) (l lineage, lastin
 	return l, lasting, nil
 }
 
+// gapsAreNormal reports whether compaction explains any gap.
 func (l lineage) gapsAreNormal() bool { return l.Compacted && l.unreadable == nil }

@@ -95,11 +95,11 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 	}
 	small := map[string][]byte{
 		kafkafile.PartitionMetadata: kafkafile.FormatTopicID(result.TopicID.String()),
-		// A log with no offsets still has the epoch in force.
+		// Even an empty log gets the current epoch.
 		kafkafile.LeaderEpochs: kafkafile.FormatEpochs(
 			l.History.Within(result.LogStartOffset, max(result.LogEndOffset-1, result.LogStartOffset))),
 	}
-	// Where the last offsets have no records, only a file's name can say where the log ends.
+	// If the last offsets have no records, an empty segment marks the log's end with its name.
 	if len(files) == 0 || files[len(files)-1].next < result.LogEndOffset {
 		small[kafkafile.Name(result.LogEndOffset, kafkafile.Log)] = nil
 	}
@@ -119,11 +119,11 @@ func (o RestoreOptions) choose(l lineage) (span, error) {
 	if o.ToOffset != nil {
 		wanted.until = min(*o.ToOffset, l.End) + 1
 	}
-	const way = "--from-offset and --to-offset together restore a range that avoids it"
+	const advice = "--from-offset and --to-offset together restore a range that avoids it"
 	switch whole := o.FromOffset == nil && o.ToOffset == nil; {
-	// A hosted log's state gives its range. Any other might begin or end in that manifest.
+	// A hosted log's range is in its state. A broker's topic might begin or end in the unreadable segment.
 	case l.unreadable != nil && !l.Hosted && (o.FromOffset == nil || o.ToOffset == nil):
-		return wanted, fmt.Errorf("%w; %s, though after a leader change that manifest alone may show some of those records to be from a lost epoch", l.unreadable, way)
+		return wanted, fmt.Errorf("%w; %s, though after a leader change that manifest alone may show some of those records to be from a lost epoch", l.unreadable, advice)
 	case !whole && l.Start == l.End:
 		return wanted, errkind.OutOfRange.Errorf("the store has no offsets of %s", l.Partition)
 	case !whole && (wanted.empty() || wanted.from < l.Start || wanted.until > l.End):
@@ -131,7 +131,7 @@ func (o RestoreOptions) choose(l lineage) (span, error) {
 	}
 	for _, gap := range l.gaps {
 		if !l.gapsAreNormal() && !gap.within(wanted).empty() {
-			return wanted, fmt.Errorf("%w; %s", l.missing(gap), way)
+			return wanted, fmt.Errorf("%w; %s", l.missing(gap), advice)
 		}
 	}
 	return wanted, nil
@@ -141,7 +141,8 @@ func (s *Store) restoreRuns(ctx context.Context, work *workspace, all []run, wan
 	var runs []run
 	done := &meter{report: progress}
 	for _, r := range all {
-		if r.span = r.within(wanted); !r.empty() {
+		r.span = r.within(wanted)
+		if !r.empty() {
 			runs = append(runs, r)
 			done.total += r.segmentBytes
 		}

@@ -11,12 +11,11 @@ import (
 	"github.com/tiercel/tiercel/localog/batch"
 )
 
-// A batch's leader epoch is outside its CRC.
+// The place of the leader epoch in a batch's header. The batch's CRC does not cover it.
 const epochStart, epochEnd = 12, 16
 
-// resetEpochs gives every batch of a sound log file the leader epoch 0. A topic
-// created anew counts its epochs from there, and Kafka's followers refuse a batch
-// from an epoch later than their leader's.
+// resetEpochs sets the leader epoch of every batch in a verified log file to 0. A newly created topic counts its epochs
+// from 0, and Kafka's followers refuse a batch from an epoch later than their leader's.
 func resetEpochs(ctx context.Context, path string) (err error) {
 	log, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
@@ -44,8 +43,8 @@ func resetEpochs(ctx context.Context, path string) (err error) {
 	return ctx.Err()
 }
 
-// resetEpochsIn returns where the first batch with no whole header in window
-// starts, and where its changes end.
+// resetEpochsIn resets the batches whose headers lie wholly in window. next is the position of the first batch that it
+// did not reach, and changed is the end of the last byte that it changed.
 func resetEpochsIn(window []byte) (next, changed int64, err error) {
 	for next < int64(len(window)) {
 		h, err := batch.ParseHeader(window[next:])
@@ -54,7 +53,7 @@ func resetEpochsIn(window []byte) (next, changed int64, err error) {
 		} else if err != nil {
 			return 0, 0, err
 		}
-		// An older message reads as epoch -1, and has its CRC in that place.
+		// A message of magic 0 or 1 has its CRC in this place. It reads as epoch -1, and so is left alone.
 		if h.LeaderEpoch > 0 {
 			clear(window[next+epochStart : next+epochEnd])
 			changed = next + epochEnd

@@ -11,14 +11,14 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// An entry of a .txnindex, and the place in it of its abort marker's offset.
+// The size of an entry in a .txnindex, and the position within it of the abort marker's offset.
 const (
 	abortBytes        = 34
 	abortMarkerOffset = 18
 )
 
-// writeIndexes restores those that are right for the file. Kafka rebuilds all of
-// them, and the producers' state, for a segment that has no offset index.
+// writeIndexes restores the stored indexes that are valid for the restored file. It is safe to leave out the offset
+// index: Kafka then rebuilds all of the segment's indexes, and the producers' state.
 func (f *logFile) writeIndexes(ctx context.Context, work *workspace, stored *segment.Reader, reachesEnd bool) error {
 	download := func(kind pb.IndexType, offset int64, filter func(io.Writer) io.Writer) (string, error) {
 		pieces, _ := stored.IndexPieces(kind)
@@ -31,7 +31,7 @@ func (f *logFile) writeIndexes(ctx context.Context, work *workspace, stored *seg
 	}
 	unchanged := func(w io.Writer) io.Writer { return w }
 
-	// localog rebuilds the other indexes and not this one, so a cut file needs it too.
+	// localog cannot rebuild the transaction index, so it is restored even for part of a segment.
 	if !stored.TxnIdxEmpty {
 		name, err := download(pb.IndexType_INDEX_TYPE_TRANSACTION, f.base, f.ownAborts)
 		if err != nil {
@@ -52,7 +52,8 @@ func (f *logFile) writeIndexes(ctx context.Context, work *workspace, stored *seg
 	if f.size() > localog.MaxKafkaSegmentBytes {
 		offsets, times = pb.IndexType_INDEX_TYPE_OFFSET_64, pb.IndexType_INDEX_TYPE_TIMESTAMP_64
 	}
-	// Kafka would trust the offset index, and show aborted records to read_committed.
+	// If transaction state is missing, Kafka must rebuild it, which it does only when there is no offset index.
+	// Otherwise it would show aborted records to read_committed consumers.
 	transactionsInDoubt := len(f.ended) > 0 && stored.TxnIdxEmpty || len(f.open) > 0 && !snapshot
 	if f.size() != stored.Size || f.base != stored.StartOffset || !has(offsets) || !has(times) || transactionsInDoubt {
 		return nil
@@ -62,7 +63,7 @@ func (f *logFile) writeIndexes(ctx context.Context, work *workspace, stored *seg
 		return err
 	}
 	timesName, err := download(times, f.base, unchanged)
-	if err == nil && f.fits(work.path(offsetsName), false) && f.fits(work.path(timesName), true) {
+	if err == nil && f.indexMatches(work.path(offsetsName), false) && f.indexMatches(work.path(timesName), true) {
 		f.names = append(f.names, offsetsName, timesName)
 	}
 	return err
@@ -71,7 +72,7 @@ func (f *logFile) writeIndexes(ctx context.Context, work *workspace, stored *seg
 // ownAborts passes on the entries of a .txnindex whose markers are in the file.
 func (f *logFile) ownAborts(w io.Writer) io.Writer {
 	var rest []byte
-	return writerFunc(func(data []byte) error {
+	return segment.WriterFunc(func(data []byte) error {
 		for rest = append(rest, data...); len(rest) >= abortBytes; rest = rest[abortBytes:] {
 			if marker := int64(binary.BigEndian.Uint64(rest[abortMarkerOffset:])); marker >= f.base && marker < f.next {
 				if _, err := w.Write(rest[:abortBytes]); err != nil {
@@ -83,9 +84,9 @@ func (f *logFile) ownAborts(w io.Writer) io.Writer {
 	})
 }
 
-// fits turns down an index that is not that of a sealed segment like this one,
-// such as one with Kafka's preallocated zeros. A copy stores what it is handed.
-func (f *logFile) fits(path string, byTime bool) bool {
+// indexMatches reports whether an index is valid for this file as a sealed segment. A copy stores whatever index it is
+// given, which may for example end in Kafka's preallocated zeros.
+func (f *logFile) indexMatches(path string, byTime bool) bool {
 	last := localog.IndexEntry{Offset: f.base, Position: -1, Timestamp: -1}
 	for e, err := range localog.ReadIndex(path) {
 		ascends := e.Position > last.Position && e.Position < f.size()

@@ -27,13 +27,13 @@ type logFile struct {
 	id ids.SegmentID
 	// base is the offset in its name, and next follows its last batch.
 	base, next int64
-	// start and end are its place in the stored log.
+	// start and end are its positions in the stored segment.
 	start, end   int64
 	keptBytes    int64
 	maxTimestamp int64
 	maxEpoch     int32
-	// ended has the producers with a marker in it, and open the first offsets of
-	// the transactions that it leaves without one.
+	// ended has the producers that have a commit or abort marker in the file. open has, by producer, the first offset
+	// of each transaction that is still open at the file's end.
 	ended map[int64]bool
 	open  map[int64]int64
 	// names are those of its files, indexes too.
@@ -42,7 +42,7 @@ type logFile struct {
 
 func (f *logFile) size() int64 { return f.end - f.start }
 
-// restoreRun returns nil for a run that compaction has left no batch of.
+// restoreRun writes one run's log file and indexes. It returns nil if compaction has removed all of the run's batches.
 func (s *Store) restoreRun(ctx context.Context, work *workspace, r run, first bool, done *meter) (*logFile, error) {
 	m, err := segment.ReadManifest(ctx, s.bucket, r.id)
 	if err != nil {
@@ -59,7 +59,8 @@ func (s *Store) restoreRun(ctx context.Context, work *workspace, r run, first bo
 	if err != nil {
 		return nil, err
 	}
-	if done.add(m.Size - f.size()); f.size() == 0 {
+	done.add(m.Size - f.size())
+	if f.size() == 0 {
 		return nil, nil
 	}
 	if f.base < r.from && !first {
@@ -83,7 +84,8 @@ func cut(ctx context.Context, stored *segment.Reader, r run) (_ *logFile, err er
 		}
 	}
 	if r.until <= stored.EndOffset {
-		if f.end, h, err = findBatch(ctx, stored, r.until); h.BaseOffset < r.until {
+		f.end, h, err = findBatch(ctx, stored, r.until)
+		if h.BaseOffset < r.until {
 			f.end += h.Size
 		}
 	}
@@ -119,20 +121,17 @@ func scan(scanner *batch.Scanner, stored *segment.Reader, start int64, data []by
 	return err
 }
 
-type writerFunc func([]byte) error
-
-func (f writerFunc) Write(p []byte) (int, error) { return len(p), f(p) }
-
-// readRange gives each the part of every chunk that lies from start up to end,
-// until it returns errEnough.
+// readRange calls each with the stored log's bytes from start up to end, a chunk at a time. each may return errEnough
+// to stop early.
 func readRange(ctx context.Context, stored *segment.Reader, start, end int64, each func([]byte) error) error {
 	if start >= end {
 		return nil
 	}
 	at := start - start%stored.ChunkBytes
-	err := stored.CopyLog(ctx, writerFunc(func(chunk []byte) error {
+	err := stored.CopyLog(ctx, segment.WriterFunc(func(chunk []byte) error {
 		err := each(chunk[max(start-at, 0):min(end-at, int64(len(chunk)))])
-		if at += int64(len(chunk)); err == nil && at >= end {
+		at += int64(len(chunk))
+		if err == nil && at >= end {
 			return errEnough
 		}
 		return err
@@ -160,8 +159,8 @@ func (f *logFile) onBatch(_ int64, h batch.Header) error {
 	return nil
 }
 
-// write notes the checksum of each chunk beside the log, which is how a later run
-// tells what it can keep. Neither file needs a sync for that.
+// write downloads the log file. It records each chunk's checksum in a second file, so that an interrupted restore can
+// tell which chunks to keep. Neither file needs a sync for that, since both are checked.
 func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Reader, done *meter) (err error) {
 	f.names = []string{kafkafile.Name(f.base, kafkafile.Log)}
 	log, err := os.OpenFile(work.path(f.names[0]), os.O_RDWR|os.O_CREATE|os.O_APPEND, fileMode)
@@ -180,7 +179,7 @@ func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Re
 		done.add(int64(len(data)))
 		return cmp.Or(ctx.Err(), scan(&scanner, stored, f.start, data))
 	}
-	if err := f.keep(log, sums, stored.ChunkBytes, take); err != nil {
+	if err := f.resume(log, sums, stored.ChunkBytes, take); err != nil {
 		return err
 	}
 	err = readRange(ctx, stored, f.start+f.keptBytes, f.end, func(data []byte) error {
@@ -202,9 +201,8 @@ func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Re
 	return log.Sync()
 }
 
-// keep gives take the chunks in log that match their checksums, and cuts both
-// files after the last of them.
-func (f *logFile) keep(log, sums *os.File, chunkBytes int64, take func([]byte) error) error {
+// resume passes to take the leading chunks of log that match their checksums, and truncates both files after them.
+func (f *logFile) resume(log, sums *os.File, chunkBytes int64, take func([]byte) error) error {
 	buffer := segment.NewBuffer()
 	defer buffer.Free()
 	noted, chunks := bufio.NewReader(sums), int64(0)

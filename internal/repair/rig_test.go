@@ -87,7 +87,8 @@ func batches(epoch int32, from, until int64) (log []byte) {
 // transactional returns a producer's batch of one record, or its marker.
 func transactional(offset, producer int64, marker bool) []byte {
 	b := encode(0, offset, []byte("value"))
-	if b[22] = 0x10; marker {
+	b[22] = 0x10
+	if marker {
 		b[22] |= 0x20
 	}
 	binary.BigEndian.PutUint64(b[43:], uint64(producer))
@@ -245,7 +246,8 @@ func atRequest(b store.Bucket, n int, act func()) store.Bucket {
 	return hooked{b, func(string, string) error {
 		mu.Lock()
 		defer mu.Unlock()
-		if n--; n == -1 {
+		n--
+		if n == -1 {
 			act()
 		}
 		return nil
@@ -258,7 +260,8 @@ func failFrom(b store.Bucket, n int, failure error, failed *bool) store.Bucket {
 	return hooked{b, func(string, string) error {
 		mu.Lock()
 		defer mu.Unlock()
-		if n--; n >= 0 {
+		n--
+		if n >= 0 {
 			return nil
 		}
 		*failed = true

@@ -41,7 +41,7 @@ type VerifyReport struct {
 	// Bytes is the size of the segments' logs.
 	Bytes   int64     `json:"bytes"`
 	Damaged []Finding `json:"damaged"`
-	// Unchecked is what could not be judged, such as for want of a key.
+	// Unchecked is what could not be checked, for example because an encryption key is missing.
 	Unchecked []Finding `json:"unchecked"`
 }
 
@@ -57,7 +57,7 @@ type verifier struct {
 	outage     outage
 	report     VerifyReport
 	partitions map[ids.Partition]bool
-	// stateKeys has the listed states of each hosted log's name.
+	// stateKeys has the keys of each hosted log's state objects, by topic name and partition.
 	stateKeys map[ids.Partition][]string
 }
 
@@ -129,7 +129,8 @@ func (v *verifier) measure(ctx context.Context, prefixes []string) (err error) {
 
 func (v *verifier) checkSegments(ctx context.Context, prefixes []string) (err error) {
 	var group errgroup.Group
-	if group.SetLimit(parallelRequests); v.Deep {
+	group.SetLimit(parallelRequests)
+	if v.Deep {
 		group.SetLimit(parallelDownloads)
 	}
 	for i := 0; err == nil && i < len(prefixes); i++ {
@@ -142,7 +143,7 @@ func (v *verifier) checkSegments(ctx context.Context, prefixes []string) (err er
 	return cmp.Or(err, group.Wait())
 }
 
-// problem is damage if its error is a DataLoss.
+// problem is a failed check of one key. It counts as damage if err is a DataLoss, and otherwise as unchecked.
 type problem struct {
 	key string
 	err error
@@ -161,18 +162,18 @@ func (v *verifier) note(ctx context.Context, problems ...problem) {
 	}
 }
 
-// checkSegment believes damage only when a fresh listing shows it again: the
-// segment may have been deleted since, or even copied anew.
+// checkSegment reports damage only if a second check, after a fresh listing, finds it too and the segment still exists
+// afterwards. The segment may have been deleted or replaced since it was listed.
 func (v *verifier) checkSegment(ctx context.Context, found segment.Objects) {
 	size, problems := v.inspect(ctx, found, &v.meter)
-	for look := 0; look < 2 && slices.ContainsFunc(problems, suspect); look++ {
+	for recheck := 0; recheck < 2 && slices.ContainsFunc(problems, mayBeDamage); recheck++ {
 		now, err := segment.List(ctx, v.bucket, found.ID)
 		switch {
 		case err != nil:
 			problems = []problem{{found.ID.Dir(), err}}
 		case !exists(now):
 			return
-		case look == 0:
+		case recheck == 0:
 			size, problems = v.inspect(ctx, now, new(meter))
 		}
 	}
@@ -184,7 +185,7 @@ func (v *verifier) checkSegment(ctx context.Context, found segment.Objects) {
 	v.report.Bytes += size
 }
 
-func suspect(p problem) bool { return errkind.DataLoss.Has(p.err) || errkind.NotFound.Has(p.err) }
+func mayBeDamage(p problem) bool { return errkind.DataLoss.Has(p.err) || errkind.NotFound.Has(p.err) }
 
 func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress *meter) (size int64, problems []problem) {
 	dir, unread := found.ID.Dir(), found.ByName[segment.DataName].Size
@@ -194,10 +195,8 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 		return 0, []problem{{dir + segment.ManifestName, err}}
 	}
 	for name, want := range map[string]int64{segment.DataName: m.DataBytes, segment.IndexesName: m.IndexesBytes} {
-		if object, ok := found.ByName[name]; !ok {
-			problems = append(problems, problem{dir + name, errkind.DataLoss.Errorf("%s%s is missing", dir, name)})
-		} else if object.Size != want {
-			problems = append(problems, problem{dir + name, errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want)})
+		if err := found.CheckSize(name, want); err != nil {
+			problems = append(problems, problem{dir + name, err})
 		}
 	}
 	if !v.Deep || len(problems) > 0 {
@@ -215,7 +214,8 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 	if errors.Is(err, segment.ErrIndexesDamaged) {
 		problems = append(problems, problem{dir + segment.IndexesName, err})
 		// The data can still be checked, unless the chunk table is what is damaged.
-		if err = r.CopyLog(ctx, io.Discard, 0); errors.Is(err, segment.ErrIndexesDamaged) {
+		err = r.CopyLog(ctx, io.Discard, 0)
+		if errors.Is(err, segment.ErrIndexesDamaged) {
 			err = nil
 		}
 	}

@@ -25,9 +25,9 @@ const (
 	stagedDir = "unfinished-restore"
 )
 
-// workspace is where a restore is until it is whole. Any name but a partition's
-// would keep Kafka from starting, so it has that of a stray replica, which Kafka
-// never serves. The files are one level down, where Kafka does not look.
+// workspace holds a restore's files until they are complete. Kafka refuses to start if a log directory holds a
+// directory that is not named like a partition. So the workspace is named like a stray replica, which Kafka never
+// serves, and the files are in a subdirectory, which Kafka does not read.
 type workspace struct {
 	target, dir string
 	lock        *flock.Flock
@@ -51,7 +51,7 @@ func newWorkspace(to string, p ids.Partition) (*workspace, error) {
 	}
 	err := w.checkTarget()
 	if _, staged := os.Lstat(w.path("")); errkind.Exists.Has(err) && errors.Is(staged, fs.ErrNotExist) {
-		_ = os.RemoveAll(w.dir) // A run was killed between its last two steps.
+		_ = os.RemoveAll(w.dir) // An earlier run was killed after its rename, before it removed the workspace.
 	}
 	return w, err
 }
@@ -103,7 +103,8 @@ func (w *workspace) close() { _ = w.lock.Close() }
 
 func (w *workspace) path(name string) string { return filepath.Join(w.dir, stagedDir, name) }
 
-// sumsPath differs for other bytes, so a run with other arguments keeps only what it shares.
+// sumsPath names a log file's checksums after the copy and position that its bytes came from. A restore with other
+// arguments therefore keeps only the bytes that it would have written itself.
 func (w *workspace) sumsPath(copyID ids.ID, start int64) string {
 	return filepath.Join(w.dir, sumsDir, fmt.Sprintf("%x-%d", copyID[:], start))
 }
@@ -115,14 +116,15 @@ func (w *workspace) write(name string, fill func(io.Writer) error) error {
 		return err
 	}
 	buffered := bufio.NewWriter(file)
-	if err = fill(buffered); err == nil {
+	err = fill(buffered)
+	if err == nil {
 		err = errors.Join(buffered.Flush(), file.Sync())
 	}
 	return errors.Join(err, file.Close())
 }
 
-// publish gives the partition its name, with the files named and the small ones,
-// and none that an earlier run has left.
+// publish renames the staged directory to the partition's name. First it removes what an earlier run has left, which is
+// every file not in names, and writes the small files.
 func (w *workspace) publish(names []string, small map[string][]byte) error {
 	wanted := map[string]bool{}
 	for _, name := range names {

@@ -31,7 +31,7 @@ type Buffer [BufferBytes]byte
 
 var buffers = sync.Pool{New: func() any { return new(Buffer) }}
 
-// NewBuffer returns a buffer with any content.
+// NewBuffer returns a buffer from the pool. It is not zeroed.
 func NewBuffer() *Buffer { return buffers.Get().(*Buffer) }
 
 // Free gives the buffer back. It must not be used again.
@@ -53,7 +53,7 @@ var (
 	})
 )
 
-// codec turns one copy's chunks into blocks and back.
+// codec compresses and encrypts a segment's chunks into the blocks that are stored, and decodes them again.
 type codec struct {
 	id       ids.SegmentID
 	compress bool
@@ -76,8 +76,8 @@ func newCodec(id ids.SegmentID, layout Layout, keys *keyring.Keyring) (c codec, 
 // plain reports whether blocks are the chunks themselves.
 func (c codec) plain() bool { return !c.compress && c.cipher == nil }
 
-// place binds an encrypted block to its segment, object and position.
-func (c codec) place(object string, b Block) []byte {
+// associatedData binds an encrypted block to its segment, object and position, so that it decrypts nowhere else.
+func (c codec) associatedData(object string, b Block) []byte {
 	place := binary.BigEndian.AppendUint64([]byte(c.id.Dir()+object), uint64(b.Position))
 	if b.Compressed {
 		return append(place, 1)
@@ -97,7 +97,7 @@ func (c codec) encode(object string, position int64, chunk []byte, scratch *Buff
 		}
 	}
 	if c.cipher != nil {
-		stored = c.cipher.Seal(scratch[:0], nil, stored, c.place(object, block))
+		stored = c.cipher.Seal(scratch[:0], nil, stored, c.associatedData(object, block))
 	} else if block.Compressed {
 		stored = append(scratch[:0], stored...)
 	}
@@ -120,7 +120,7 @@ func (c codec) decode(object string, b Block, buffer *Buffer, size int64) error 
 		var err error
 		if c.cipher == nil {
 			content = append(scratch[:0], content...)
-		} else if content, err = c.cipher.Open(scratch[:0], nil, content, c.place(object, b)); err != nil {
+		} else if content, err = c.cipher.Open(scratch[:0], nil, content, c.associatedData(object, b)); err != nil {
 			return errors.New("it was not encrypted for this place")
 		}
 		if b.Compressed {
@@ -136,8 +136,8 @@ func (c codec) decode(object string, b Block, buffer *Buffer, size int64) error 
 	return nil
 }
 
-// digest hides the hash of an encrypted segment's content, which would let a
-// reader of the bucket confirm a guess.
+// digest returns the content's hash. For an encrypted segment it is keyed, because a plain hash would let a reader of
+// the bucket confirm a guess at the content.
 func (c codec) digest(contentHash []byte) []byte {
 	if c.key == nil {
 		return contentHash

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/store"
 )
@@ -26,8 +27,8 @@ const (
 	uploadingName = "uploading"
 	// deletingName says that a caller has deleted the segment.
 	deletingName = "deleting"
-	// CollectingPrefix starts a marker that only holds off copies while its
-	// writer decides whether there is anything to remove.
+	// CollectingPrefix starts the name of a marker that blocks copies of the segment while the marker's writer decides
+	// whether there is anything to remove. It never causes a deletion.
 	CollectingPrefix = "collecting-"
 )
 
@@ -41,7 +42,8 @@ type Objects struct {
 // ParseKey splits a key that this package writes, and refuses any other.
 func ParseKey(key string) (id ids.SegmentID, name string, ok bool) {
 	cut := strings.LastIndexByte(key, '/') + 1
-	switch name = key[cut:]; name {
+	name = key[cut:]
+	switch name {
 	case DataName, IndexesName, ManifestName, uploadingName, deletingName:
 	default:
 		token, isMarker := strings.CutPrefix(name, CollectingPrefix)
@@ -63,6 +65,16 @@ func (o Objects) Published() bool { return o.has(ManifestName) }
 
 // Whole reports whether the manifest, the data and the indexes are all there.
 func (o Objects) Whole() bool { return o.Published() && o.has(DataName) && o.has(IndexesName) }
+
+// CheckSize returns a DataLoss error unless the named object is there, with the size that the manifest gives.
+func (o Objects) CheckSize(name string, want int64) error {
+	if object, ok := o.ByName[name]; !ok {
+		return errkind.DataLoss.Errorf("%s%s is missing", o.ID.Dir(), name)
+	} else if object.Size != want {
+		return errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want)
+	}
+	return nil
+}
 
 // Deleting reports whether a delete has begun.
 func (o Objects) Deleting() bool { return o.has(deletingName) }

@@ -87,11 +87,11 @@ type Download struct {
 	reader *Reader
 	pieces []Piece
 	body   io.ReadCloser
-	// Stored, if set, sees each sound piece before it is decoded.
+	// Stored, if set, is called with each piece's stored bytes once their checksum matches, before they are decoded.
 	Stored func([]byte)
 }
 
-// Download starts on pieces, which follow one another in one object.
+// Download prepares to read pieces, which follow one another in one object. The first Next makes the request.
 func (r *Reader) Download(pieces []Piece) *Download { return &Download{reader: r, pieces: pieces} }
 
 // Next leaves the next piece's plain bytes at the start of buffer.
@@ -105,10 +105,11 @@ func (d *Download) Next(ctx context.Context, buffer *Buffer) error {
 	if err == nil {
 		err = d.reader.Decode(p, buffer)
 	}
-	// A second look tells damage in transit from damage in the store.
+	// Download the piece once more, to tell damage in transit from damage in the store.
 	if errors.Is(err, errChecksum) {
 		d.Close()
-		if err = d.read(ctx, stored); err == nil {
+		err = d.read(ctx, stored)
+		if err == nil {
 			err = d.reader.Decode(p, buffer)
 		}
 	}
@@ -130,7 +131,8 @@ func (d *Download) read(ctx context.Context, into []byte) (err error) {
 			return err
 		}
 	}
-	if err = d.reader.quota.ReadFull(ctx, d.body, into); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+	err = d.reader.quota.ReadFull(ctx, d.body, into)
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return errkind.Unavailable.Errorf("a download from %s ended early: %v", d.reader.SegmentID().Dir(), err.Error())
 	}
 	return err
@@ -168,7 +170,7 @@ func (r *Reader) ReadPages(ctx context.Context, first, count int64) ([]Page, err
 		pieces = append(pieces, Piece{r.Pages[n].Block, IndexesName, min(r.PageChunks, r.Chunks()-n*r.PageChunks) * EntryBytes})
 	}
 	var pages []Page
-	err := r.Copy(ctx, writerFunc(func(b []byte) error {
+	err := r.Copy(ctx, WriterFunc(func(b []byte) error {
 		if err := Page(b).check(r.Manifest); err != nil {
 			return r.damaged(IndexesName, fmt.Errorf("page %d: %w", first+int64(len(pages)), err))
 		}
@@ -198,8 +200,8 @@ func (r *Reader) CopyLog(ctx context.Context, w io.Writer, chunk int64) error {
 	return nil
 }
 
-// Verify reads every byte, and checks the batches and the digest. It tells
-// checked, if set, of the log's bytes as it goes.
+// Verify reads every byte, and checks the batches and the digest. It reports its progress through the log to checked,
+// if that is not nil.
 func (r *Reader) Verify(ctx context.Context, checked func(bytes int64)) error {
 	for _, index := range r.Indexes {
 		if err := r.Copy(ctx, io.Discard, r.indexPieces(index)); err != nil {
@@ -208,7 +210,7 @@ func (r *Reader) Verify(ctx context.Context, checked func(bytes int64)) error {
 	}
 	key := r.SegmentID().Dir() + DataName
 	seen, left := newScan(r.ChunkBytes), r.Size
-	err := r.CopyLog(ctx, writerFunc(func(chunk []byte) error {
+	err := r.CopyLog(ctx, WriterFunc(func(chunk []byte) error {
 		left -= int64(len(chunk))
 		if _, err := seen.take(chunk, checksum(chunk), left == 0); err != nil {
 			return errkind.DataLoss.Errorf("%s is damaged: %w", key, err)
@@ -224,6 +226,7 @@ func (r *Reader) Verify(ctx context.Context, checked func(bytes int64)) error {
 	return err
 }
 
-type writerFunc func([]byte) error
+// WriterFunc makes a function an io.Writer, for use with Copy and CopyLog.
+type WriterFunc func([]byte) error
 
-func (f writerFunc) Write(p []byte) (int, error) { return len(p), f(p) }
+func (f WriterFunc) Write(p []byte) (int, error) { return len(p), f(p) }

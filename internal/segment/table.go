@@ -65,8 +65,8 @@ func (p Page) check(m *Manifest) error {
 	return nil
 }
 
-// Target reports whether what is sought lies before a mark. It must be false
-// for the marks up to some point, and true after it.
+// Target reports whether the batch that is sought lies before a mark. It must be false for the marks up to some point,
+// and true after it.
 type Target func(Mark) bool
 
 // Offset seeks the batch that holds an offset.

@@ -50,8 +50,8 @@ func (f *File) Path() string {
 	return f.path
 }
 
-// Use lends the descriptor to call, which must not use another File.
-// Whatever call writes, the next Sync may leave out.
+// Use passes the descriptor to call, which must not use another File. Writes that call makes do not mark the file
+// dirty, so the next Sync may skip them.
 func (f *File) Use(call func(vfs.File) error) error { return f.use(false, call) }
 
 func (f *File) use(writes bool, call func(vfs.File) error) error {
@@ -63,7 +63,7 @@ func (f *File) use(writes bool, call func(vfs.File) error) error {
 	return call(open)
 }
 
-// Touch opens the file, and makes the next Sync cover what others wrote to it.
+// Touch opens the file and marks it dirty, so that the next Sync also covers what an earlier process wrote to it.
 func (f *File) Touch() error { return f.use(true, func(vfs.File) error { return nil }) }
 
 // ReadAt implements io.ReaderAt.
@@ -93,7 +93,7 @@ func (f *File) Truncate(size int64) error {
 	return f.use(true, func(open vfs.File) error { return open.Truncate(size) })
 }
 
-// Sync makes every finished write durable. With none since the last time, it is free.
+// Sync makes every finished write durable. It makes no system call if the file is not dirty.
 func (f *File) Sync() error {
 	p := f.pool
 	p.mu.Lock()
@@ -147,8 +147,8 @@ func (f *File) Rename(path string) (err error) {
 	return err
 }
 
-// Rest gives up the descriptor if that is free. The file stays usable.
-func (f *File) Rest() {
+// CloseIfIdle closes the descriptor if it is not in use and needs no sync. The next use opens the file again.
+func (f *File) CloseIfIdle() {
 	f.pool.mu.Lock()
 	defer f.pool.mu.Unlock()
 	if f.idle != nil && !f.dirty {

@@ -86,7 +86,8 @@ func (p *Pool) release(f *File, wrote bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	f.dirty = f.dirty || wrote
-	if f.users--; f.users > 0 {
+	f.users--
+	if f.users > 0 {
 		return
 	}
 	f.idleList, f.idleSince = &p.clean, p.sweeps

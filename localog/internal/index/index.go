@@ -19,8 +19,8 @@ type Index struct {
 	base int64
 	file *files.File
 
-	staged bool // the file has a temporary name until the first Sync
-	ragged bool // the file may lack its header, or hold more than the stored entries
+	staged    bool // the file has a temporary name until the first Sync
+	needsTrim bool // the file may lack its header, or hold more than the stored entries
 
 	mu      sync.Mutex
 	stored  int64
@@ -30,7 +30,7 @@ type Index struct {
 // New returns an empty index, which replaces any file of its name at the first Sync.
 func New(pool *files.Pool, stem string, base int64, format Format) *Index {
 	file := pool.NewFile(stem + format.Suffix() + files.TempSuffix)
-	return &Index{Format: format, pool: pool, stem: stem, base: base, file: file, staged: true, ragged: true}
+	return &Index{Format: format, pool: pool, stem: stem, base: base, file: file, staged: true, needsTrim: true}
 }
 
 // Open opens an index. If count is not negative, only that many entries are
@@ -55,7 +55,7 @@ func Open(pool *files.Pool, stem string, base int64, format Format, count int64)
 	if count < 0 {
 		count = n
 	}
-	return &Index{Format: format, pool: pool, stem: stem, base: base, file: file, stored: count, ragged: n > count || !whole}, nil
+	return &Index{Format: format, pool: pool, stem: stem, base: base, file: file, stored: count, needsTrim: n > count || !whole}, nil
 }
 
 // Path returns the file's name once it is synced.
@@ -94,13 +94,13 @@ func (x *Index) At(n int64) (Entry, error) {
 	return entry[0], err
 }
 
-// Spill writes out the entries in memory if there are at least that many.
+// Spill writes the pending entries to the file, without a sync, if there are at least that many.
 func (x *Index) Spill(entries int) error {
 	stored, pending := x.view()
 	if len(pending) < entries {
 		return nil
 	}
-	if x.ragged {
+	if x.needsTrim {
 		if x.Wide && x.staged {
 			if err := x.file.WriteAt(0, x.header()); err != nil {
 				return err
@@ -109,7 +109,7 @@ func (x *Index) Spill(entries int) error {
 		if err := x.file.Truncate(x.position(stored)); err != nil {
 			return err
 		}
-		x.ragged = false
+		x.needsTrim = false
 	}
 	if len(pending) == 0 {
 		return nil
@@ -151,7 +151,8 @@ func (x *Index) Convert() (*Index, error) {
 	var err error
 	for n := int64(0); n < stored && err == nil; n += step {
 		other.pending = make([]Entry, min(step, stored-n))
-		if err = x.Read(x.file, x.base, n, other.pending); err == nil {
+		err = x.Read(x.file, x.base, n, other.pending)
+		if err == nil {
 			err = other.Spill(0)
 		}
 	}
@@ -165,8 +166,8 @@ func (x *Index) Convert() (*Index, error) {
 	return other, nil
 }
 
-// Rest gives up the descriptor until it is next needed.
-func (x *Index) Rest() { x.file.Rest() }
+// CloseIfIdle closes the descriptor until it is next needed.
+func (x *Index) CloseIfIdle() { x.file.CloseIfIdle() }
 
 // Close closes the index without a sync. A staged file is removed.
 func (x *Index) Close() {

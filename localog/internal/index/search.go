@@ -9,7 +9,7 @@ const blockEntries = 64
 type Query struct {
 	Target  int64
 	ByValue bool
-	// Low and High are about the least and the greatest in that column. They affect only speed.
+	// Low and High estimate the least and the greatest value in the column searched. They affect only speed.
 	Low, High int64
 }
 
@@ -30,8 +30,8 @@ func (q Query) count(entries []Entry) int {
 
 // Floor returns the entry that q selects and its number, which is -1 if there is none.
 //
-// Logs grow evenly, so guessing by proportion usually ends in a read or two at
-// any size. Every third step halves the range, which bounds the worst case.
+// This is an interpolation search. Logs grow evenly, so it usually ends in a read or two at any size. Every third step
+// bisects instead, which bounds the worst case.
 func (x *Index) Floor(q Query) (n int64, e Entry, err error) {
 	stored, pending := x.view()
 	if i := q.count(pending); i > 0 {

@@ -38,7 +38,7 @@ func (c *cursor) findRecord(timestamp, firstTimestamp, from int64) (batch.Record
 }
 
 func (c *cursor) searchBatch(timestamp, from int64) (found batch.Record, err error) {
-	// A damaged length must not decide an allocation.
+	// Verify a large batch by streaming first, so that a damaged length cannot cause a huge allocation.
 	if c.header.Size > scanBufferBytes {
 		if err := verifyBatchAt(c.file, c.position, c.header.Size); err != nil {
 			return found, err
@@ -56,7 +56,7 @@ func (c *cursor) searchBatch(timestamp, from int64) (found batch.Record, err err
 	}
 	found.Offset, found.Timestamp, err = batch.Search(b, from, timestamp)
 	if errors.Is(err, batch.ErrTooLarge) && c.header.Magic == 2 {
-		// The batch is sound but cannot be opened. Its first offset skips no record.
+		// The batch is valid but too large to decompress. Answer with its first offset, which skips no record.
 		return batch.Record{Offset: max(c.header.BaseOffset, from), Timestamp: c.header.MaxTimestamp}, nil
 	}
 	return found, inFile(err, c.file.Path(), c.position)

@@ -8,16 +8,16 @@ import (
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
 
-// This file takes over a segment's indexes without reading the whole segment.
-// An error that isDoubt means that the segment has to be scanned instead.
+// This file loads a segment's existing indexes without reading the whole segment. When that fails with an error for
+// which needsScan is true, the segment is scanned and its indexes are rebuilt.
 
-func isDoubt(err error) bool { return errors.Is(err, index.ErrDamaged) || errors.Is(err, ErrCorrupt) }
+func needsScan(err error) bool { return errors.Is(err, index.ErrDamaged) || errors.Is(err, ErrCorrupt) }
 
 func disagrees(x *index.Index) error {
 	return fmt.Errorf("%w: %s does not agree with the log", index.ErrDamaged, x.Path())
 }
 
-// openIndexes takes the given numbers of entries from the index files, or all if they are negative.
+// openIndexes opens the index files with the given numbers of entries, or with all of them if a number is negative.
 func (l *Log) openIndexes(s *segment, wide bool, offsetEntries, timeEntries int64) (err error) {
 	s.closeIndexes()
 	s.tip = emptyTip(s.base)
@@ -33,14 +33,15 @@ func (l *Log) openIndex(s *segment, format index.Format, entries int64, t *index
 	if err != nil {
 		return nil, err
 	}
-	if t.Count = x.Len(); t.Count > 0 {
+	t.Count = x.Len()
+	if t.Count > 0 {
 		t.Last, err = x.At(t.Count - 1)
 	}
 	return x, err
 }
 
-// adoptSealed takes over the indexes of a sealed segment of the given size.
-func (l *Log) adoptSealed(s *segment, size int64) error {
+// loadSealed loads the indexes of a sealed segment of the given size.
+func (l *Log) loadSealed(s *segment, size int64) error {
 	if err := l.openIndexes(s, l.isWide(size), -1, -1); err != nil {
 		return err
 	}
@@ -53,8 +54,8 @@ func (l *Log) adoptSealed(s *segment, size int64) error {
 	return nil
 }
 
-// findTip works out the tip of the segment's first size bytes from its open
-// indexes, and the headers after their last entries.
+// findTip computes the tip as of the segment's first size bytes. It starts from the last entries of the open indexes,
+// and reads only the batch headers after them.
 func (l *Log) findTip(s *segment, size int64) error {
 	c := s.cursor()
 	c.Size, c.Next = size, math.MaxInt64
@@ -72,11 +73,12 @@ func (l *Log) findTip(s *segment, size int64) error {
 	err := c.rewind()
 	if err == nil && s.Offsets.Count > 0 {
 		var ok bool
-		if ok, err = c.try(s.Offsets.Last); err == nil && !ok {
+		ok, err = c.try(s.Offsets.Last)
+		if err == nil && !ok {
 			return disagrees(s.offsets)
 		}
 	}
-	// An index that has lost its end leaves a long stretch without entries.
+	// A long stretch of the log with no entries means that the index file was cut short.
 	furthest := c.position + c.header.Size + max(l.Config().IndexIntervalBytes, 1<<20)
 	s.Size, s.Newest = c.position, s.Times.Last
 	for ; err == nil && !c.atEnd(); err = c.step() {
@@ -88,8 +90,8 @@ func (l *Log) findTip(s *segment, size int64) error {
 	return err
 }
 
-// adoptAt takes over a segment up to a recovery point, if the log and its indexes still match that.
-func (l *Log) adoptAt(s *segment, size int64, point tip) error {
+// loadToRecoveryPoint loads a segment up to a recovery point, if the log and its indexes still match that point.
+func (l *Log) loadToRecoveryPoint(s *segment, size int64, point tip) error {
 	if point.Size > size {
 		return fmt.Errorf("%w: the recovery point is past the end of the file", ErrCorrupt)
 	}
@@ -107,14 +109,14 @@ func (l *Log) adoptAt(s *segment, size int64, point tip) error {
 			return c.corruptf("the batch at the recovery point has changed")
 		}
 	}
-	// A crash during a conversion can leave either kind.
+	// A crash during a conversion can leave either 32-bit or 64-bit indexes.
 	var err error
 	for _, wide := range []bool{l.isWide(size), !l.isWide(size)} {
 		err = l.openIndexes(s, wide, point.Offsets.Count, point.Times.Count)
 		if err == nil && (s.Offsets != point.Offsets || s.Times != point.Times) {
 			err = disagrees(s.offsets)
 		}
-		if !isDoubt(err) {
+		if !needsScan(err) {
 			break
 		}
 	}

@@ -9,11 +9,12 @@ import (
 	"github.com/tiercel/tiercel/localog/internal/files"
 )
 
-// No CRC covers a base offset. One that damage has lowered overlaps the batch
-// before. One that damage has raised looks like a gap left by compaction, until
-// it is seen to overlap the batch after.
+// No CRC covers a batch's base offset, so damage to it is found by comparing the batch with its neighbours. A lowered
+// offset overlaps the previous batch. A raised offset looks like a gap left by compaction, except that it overlaps the
+// next batch.
 
-// checkNotRaised judges the batch at a position, in a file that ends at end. The batch before ends at the offset after.
+// checkNotRaised fails if damage has raised the base offset of h, the batch at position. end is the file's size, and
+// after is the offset that follows the previous batch.
 func checkNotRaised(file *files.File, position, end int64, h *batch.Header, after int64) error {
 	if h.BaseOffset <= after || h.Size >= end-position {
 		return nil
@@ -23,7 +24,7 @@ func checkNotRaised(file *files.File, position, end int64, h *batch.Header, afte
 	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
-	// If the next batch leaves no room for this one either, the fault is its own.
+	// If h would not fit before the next batch even without a gap, it is the next batch that is damaged.
 	next, err := batch.ParseHeader(b[:n])
 	if err == nil && next.BaseOffset <= h.LastOffset() && next.BaseOffset-after > int64(h.LastOffsetDelta) {
 		return raised(file, position, h, next.BaseOffset)
@@ -35,7 +36,7 @@ func raised(file *files.File, position int64, h *batch.Header, until int64) erro
 	return &CorruptError{file.Path(), position, fmt.Sprintf("the batch ends at offset %d, and must end before %d", h.LastOffset(), until)}
 }
 
-// contradicts reports whether a batch is the last that was synced, with a higher offset than it had.
+// contradicts reports whether h is the last batch that was synced, but now has a higher offset than the mark recorded.
 func (m syncMark) contradicts(h *batch.Header, after int64) bool {
 	return h.CRC == m.LastCRC && after < min(h.BaseOffset, m.Offset) && h.LastOffset() >= m.Offset
 }
