@@ -36,25 +36,28 @@ func stallLogSyncs(fs *crashfs.FS) chan error {
 }
 
 func TestWritersShareASyncAndReadersWaitForIt(t *testing.T) {
-	fs := crashfs.New()
-	l := open(t, memDir, inMemory(fs, Config{}))
-	fill(t, l, synced, 1)
-	outcomes, syncs := stallLogSyncs(fs), l.Stats().Syncs
-	defer close(outcomes)
-	var writers sync.WaitGroup
-	for i := range int64(20) {
-		writers.Go(func() {
-			_, err := l.Append(sizedBatch(i+1, 200), AppendOptions{Buffered: i%2 == 1})
-			assert.NoError(t, err)
-		})
-		require.Eventually(t, func() bool { return l.Segments()[0].NextOffset == i+2 && l.Stats().Syncs > syncs }, time.Minute, time.Millisecond)
-	}
-	require.Equal(t, filled(0, 1), readAll(t, l))
-	outcomes <- nil
-	outcomes <- nil
-	writers.Wait()
-	require.Equal(t, filled(0, 21), readAll(t, l))
-	require.Equal(t, syncs+2, l.Stats().Syncs)
+	synctest.Test(t, func(t *testing.T) {
+		fs := crashfs.New()
+		l := open(t, memDir, inMemory(fs, Config{}))
+		fill(t, l, synced, 1)
+		outcomes, syncs := stallLogSyncs(fs), l.Stats().Syncs
+		defer close(outcomes)
+		var writers sync.WaitGroup
+		for i := range int64(20) {
+			writers.Go(func() {
+				_, err := l.Append(sizedBatch(i+1, 200), AppendOptions{Buffered: i%2 == 1})
+				assert.NoError(t, err)
+			})
+			synctest.Wait()
+			require.Equal(t, i+2, l.Segments()[0].NextOffset)
+		}
+		require.Equal(t, filled(0, 1), readAll(t, l))
+		outcomes <- nil
+		outcomes <- nil
+		writers.Wait()
+		require.Equal(t, filled(0, 21), readAll(t, l))
+		require.Equal(t, syncs+2, l.Stats().Syncs)
+	})
 }
 
 func TestNoBufferedAppendWaitsForARollsSync(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/stretchr/testify/assert"
@@ -43,7 +42,12 @@ func TestProduceReadsLinesAsPeopleSaveThem(t *testing.T) {
 }
 
 func TestProduceDoesNotWaitForMoreInput(t *testing.T) {
-	f := startFake(t, &fakeSidecar{})
+	f, appended := &fakeSidecar{}, make(chan struct{}, 3)
+	f.onAppend = func(_ int, request *pb.AppendRequest) (*pb.AppendResponse, error) {
+		appended <- struct{}{}
+		return f.store(request.Batches), nil
+	}
+	startFake(t, f)
 	in, typing := io.Pipe()
 	done := make(chan error)
 	go func() {
@@ -53,7 +57,8 @@ func TestProduceDoesNotWaitForMoreInput(t *testing.T) {
 	for i, text := range []string{"\n", "a\nhalf a li", "ne\n"} {
 		_, err := io.WriteString(typing, text)
 		require.NoError(t, err)
-		require.Eventually(t, func() bool { return len(f.values(t)) == i+1 }, time.Minute, time.Millisecond)
+		<-appended
+		require.Len(t, f.values(t), i+1)
 	}
 	require.NoError(t, typing.Close())
 	require.NoError(t, <-done)

@@ -1,6 +1,7 @@
 package repair
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"encoding/binary"
@@ -15,7 +16,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -33,15 +33,21 @@ import (
 
 var quiet = localog.Options{Logger: slog.New(slog.DiscardHandler)}
 
-// TestMain doubles as a slow restore for a test to kill.
+// TestMain doubles as a restore that stops part-way, says so on stdout, and waits to be killed.
 func TestMain(m *testing.M) {
 	if len(os.Args) != 4 || os.Args[1] != "restore" {
 		os.Exit(m.Run())
 	}
-	static, _ := config.Load(config.Sources{Set: []string{"store.url=file://" + os.Args[2], "remote.log.manager.fetch.max.bytes.per.second=2000"}})
+	static, _ := config.Load(config.Sources{Set: []string{"store.url=file://" + os.Args[2]}})
 	s, err := Open(context.Background(), static.Config())
 	if err == nil {
-		_, err = s.Restore(context.Background(), RestoreOptions{Partition: events, To: os.Args[3]})
+		stopPartWay := func(done, _ int64) {
+			if done > 1500 {
+				fmt.Println("stopped")
+				_, _ = os.Stdin.Read(make([]byte, 1))
+			}
+		}
+		_, err = s.Restore(context.Background(), RestoreOptions{Partition: events, To: os.Args[3], Progress: stopPartWay})
 	}
 	fmt.Println("the restore was not killed:", err)
 }
@@ -367,14 +373,15 @@ func TestRestoreResumesAfterKillAndChecksWhatItKeeps(t *testing.T) {
 	all, to := batches(0, 0, 2000), t.TempDir()
 	r.put(all)
 	child := exec.Command(os.Args[0], "restore", r.dir, to)
-	child.Stdout = os.Stderr
+	_, err := child.StdinPipe()
+	require.NoError(t, err)
+	output, err := child.StdoutPipe()
+	require.NoError(t, err)
 	require.NoError(t, child.Start())
 	work := workspaceOf(to)
 	partial := work.path(kafkafile.Name(0, kafkafile.Log))
-	assert.Eventually(t, func() bool {
-		info, err := os.Stat(partial)
-		return err == nil && info.Size() > 1500
-	}, time.Minute, 5*time.Millisecond)
+	line, _ := bufio.NewReader(output).ReadString('\n')
+	assert.Equal(t, "stopped\n", line)
 	require.NoError(t, child.Process.Kill())
 	require.Error(t, child.Wait())
 
