@@ -65,6 +65,9 @@ test-compose: ## Run the suite against the MinIO of integration/docker-compose.y
 test-scale: ## Count the requests that reading a partition of 10,000 segments takes
 	TIERCEL_TEST_SCALE=1 go test -count=1 -v -timeout 30m -run '^TestLargePartitionIsCheap' ./internal/sidecar
 
+test-model: ## Run 100,000 schedules of the model of hosted logs; takes SCHEDULES
+	go test -count=1 -v -timeout 60m -run '^TestModel$$' ./internal/hosted -model.schedules=$(or $(SCHEDULES),100000)
+
 soak: ## Kill a busy sidecar 200 times, behind a faulty store
 	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak' ./integration/soak
 

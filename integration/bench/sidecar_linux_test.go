@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -56,6 +55,15 @@ func (r *rig) behindProxy() *testenv.Proxy {
 	proxy := testenv.NewProxy(r.b, r.s3.Endpoint)
 	proxy.SetDelay(storeDelay)
 	r.endpoint = proxy.URL
+	// Another endpoint counts as another store, and the rebuild of the metadata must not be measured.
+	s := r.sidecar()
+	defer s.stop()
+	conn := s.dial(stockClient)
+	defer conn.Close()
+	require.Eventually(r.b, func() bool {
+		reply, err := pb.NewAdminServiceClient(conn).GetStatus(r.b.Context(), &pb.GetStatusRequest{})
+		return err == nil && !reply.Store.Rebuilding
+	}, time.Minute, 50*time.Millisecond)
 	return proxy
 }
 
@@ -129,10 +137,7 @@ func (r *rig) start(program string, settings ...string) *server {
 		"store.url=s3://"+r.s3.Bucket+"/"+r.prefix, "store.endpoint="+r.endpoint)
 	var debugAddress string
 	if *profiles != "" {
-		free, err := net.Listen("tcp", "127.0.0.1:0")
-		require.NoError(r.b, err)
-		require.NoError(r.b, free.Close())
-		debugAddress = free.Addr().String()
+		debugAddress = testenv.ReserveAddress(r.b)
 		settings = append(settings, "metrics.listen="+debugAddress, "metrics.pprof.enable=true")
 	}
 	args := []string{"serve"}

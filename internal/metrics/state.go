@@ -71,7 +71,7 @@ func (s scrape) local(logs *hosted.Logs) {
 
 func (s scrape) store(tier *remote.Tier) {
 	status := tier.Status()
-	s.gauge("tiercel_store_available", "1 if the store answered the last request.", oneIf(status.Err == nil))
+	s.gauge("tiercel_store_available", "1 if the store passed its check, and answered the last request without refusing the credentials.", oneIf(status.Err == nil))
 	s.gauge("tiercel_metadata_rebuilding", "1 while the metadata is being rebuilt from the store.", oneIf(status.Rebuilding))
 	if !status.ViewTime.IsZero() {
 		s.gauge("tiercel_metadata_view_age_seconds", "Time since the last whole comparison of the metadata with the store began.",
