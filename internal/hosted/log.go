@@ -95,6 +95,8 @@ func (l *Log) isNamed(p ids.Partition) bool {
 	return p.TopicID.IsZero() || p.TopicID == l.Partition.TopicID
 }
 
+func (l *Log) offline() bool { return l.local.Err() != nil }
+
 func (l *Log) removed() bool { return l.stopped.Err() != nil }
 
 // gone reports whether the log has been removed, or lost to another writer.

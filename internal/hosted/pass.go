@@ -27,8 +27,7 @@ func (l *Log) pass(running context.Context) error {
 
 // watch is the background work that must not wait for a long copy.
 func (l *Log) watch(ctx context.Context) error {
-	offline := l.local.Err() != nil
-	if !l.claim.Load().Owning() || offline || l.logs.catalog.ReadOnly() {
+	if !l.claim.Load().Owning() || l.offline() || l.logs.catalog.ReadOnly() {
 		return nil
 	}
 	return l.logs.slots.checks.run(ctx, func(ctx context.Context) error {
