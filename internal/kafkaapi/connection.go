@@ -98,6 +98,10 @@ func (c *connection) handshake() error {
 		return unlessLeft(err, faultf(metrics.Unauthenticated, "the TLS handshake failed: %w", err))
 	}
 	c.stream, c.tls = secured, new(secured.ConnectionState())
+	// A client without a certificate must not take up a connection until its first request.
+	if _, err := c.Guard.RightsOf(c.tls); err != nil {
+		return &fault{err, metrics.Unauthenticated}
+	}
 	return nil
 }
 

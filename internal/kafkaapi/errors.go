@@ -45,6 +45,9 @@ func (s *Server) code(c *call, subject any, err error, outage *kerr.Error) int16
 	}
 	code := codeOf(err)
 	if isFailure(err) && c.ctx.Err() == nil && !errors.Is(err, context.Canceled) {
+		if errors.Is(err, context.DeadlineExceeded) {
+			err = fmt.Errorf("the store has not answered in time: %w", err)
+		}
 		s.Metrics.Failed(code == kerr.CorruptMessage)
 		s.noteProblem("a Kafka request failed", fmt.Errorf("%s of %v: %w", c.request, subject, err))
 	}

@@ -27,6 +27,8 @@ const (
 	// decodeFactor bounds the memory that one byte of a request decodes to. kmsg checks
 	// each count against the bytes that are left, and the worst case is a map for one tag.
 	decodeFactor = 128
+	// decodingBytes is shared by the requests that are being decoded. One that may need more is decoded alone.
+	decodingBytes = 16 << 20
 	// entryBytes is what an entry is charged while its request is being answered.
 	entryBytes = 256
 )
@@ -64,8 +66,7 @@ func (c *connection) readRequest() (*request, error) {
 	if r.api.handle == nil || version < r.api.oldest || version > r.api.newest {
 		return nil, faultf(metrics.BadRequest, "request %d (%s) of version %d is not supported", key, key.Name(), version)
 	}
-	r.body = key.Request()
-	r.body.SetVersion(version)
+	r.reset(version)
 	return r, c.readBody(r, size)
 }
 
@@ -77,10 +78,9 @@ func badSize(start []byte) error {
 		start, maxRequestBytes)
 }
 
-// readBody reads and decodes in the lane for prompt requests. It then moves the request to the
-// lane for reads, where a wait for data or for the store holds up no append.
+// readBody charges a request to the lane for reads, where a wait for data or for the store holds up no append.
 func (c *connection) readBody(r *request, size int64) error {
-	lane := c.Budget.Requests(size)
+	lane := c.Budget.Reads
 	if size > limit.SmallRequestBytes {
 		release, err := c.reserve(lane.Received, size)
 		if err != nil {
@@ -92,22 +92,45 @@ func (c *connection) readBody(r *request, size int64) error {
 	if err := c.readFull(frame); err != nil {
 		return err
 	}
-	release, err := c.reserve(lane.Decoded, size*decodeFactor)
+	entries, err := c.decode(r, frame)
+	cost := size + entries*entryBytes
+	if err != nil || r.api.parks || cost <= limit.FreeRequestBytes {
+		return err
+	}
+	var ok bool
+	r.release, ok = lane.Decoded.TryReserve(cost)
+	if ok {
+		return nil
+	}
+	// A request that waits keeps only its bytes, and is decoded again.
+	r.reset(r.body.GetVersion())
+	r.release, err = c.reserve(lane.Decoded, cost)
 	if err != nil {
 		return err
 	}
-	defer release()
-	entries, err := r.decode(frame)
-	if err == nil && !r.api.parks {
-		r.release, err = c.reserve(c.Budget.Reads.Decoded, size+entries*entryBytes)
+	if _, err = c.decode(r, frame); err != nil {
+		r.release()
 	}
 	return err
 }
 
-func (c *connection) reserve(pool *limit.Pool, bytes int64) (release func(), err error) {
-	if bytes <= limit.FreeRequestBytes {
-		return func() {}, nil
+func (r *request) reset(version int16) {
+	r.body = r.api.key.Request()
+	r.body.SetVersion(version)
+}
+
+// decode bounds what all requests take before their entries have been counted.
+func (c *connection) decode(r *request, frame []byte) (entries int64, _ error) {
+	if worst := min(int64(len(frame))*decodeFactor, decodingBytes); worst > limit.FreeRequestBytes {
+		if err := c.decoding.Acquire(c.stopping, worst); err != nil {
+			return 0, err
+		}
+		defer c.decoding.Release(worst)
 	}
+	return r.decode(frame)
+}
+
+func (c *connection) reserve(pool *limit.Pool, bytes int64) (release func(), err error) {
 	release, err = pool.Reserve(c.stopping, bytes)
 	if errkind.Exhausted.Has(err) {
 		return nil, &fault{err, metrics.NoMemory}

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/tiercel/tiercel/internal/auth"
@@ -63,6 +64,7 @@ type Server struct {
 	stop, abort       context.CancelFunc
 	workers           sync.WaitGroup
 
+	decoding    *semaphore.Weighted
 	directory   *catalog.Directory
 	connections atomic.Int64
 	// refusals counts the batches that were left out of replies for lack of memory.
@@ -75,6 +77,7 @@ type Server struct {
 // Start serves the listener's connections until Shutdown, which closes it.
 func Start(listener net.Listener, options Options) *Server {
 	s := &Server{Options: options, warnings: rate.Sometimes{First: 10, Interval: time.Second}}
+	s.decoding = semaphore.NewWeighted(decodingBytes)
 	s.directory = s.Tier.Catalog.NewDirectory(s.owns)
 	s.running, s.abort = context.WithCancel(context.Background())
 	s.stopping, s.stop = context.WithCancel(s.running)

@@ -66,6 +66,40 @@ func TestAKafkaRequestThatStopsHalfwayIsGivenUp(t *testing.T) {
 	assert.Contains(t, r.listenerStatus(t).LastError, "did not come within")
 }
 
+func TestKafkaConnectionsAreLimited(t *testing.T) {
+	r := newRig(t, withListener)
+	first := r.wire()
+	for range 4095 {
+		conn, err := net.Dial("tcp", first.RemoteAddr().String())
+		require.NoError(t, err)
+		defer conn.Close()
+	}
+	r.eventually(func(t *assert.CollectT) { assert.EqualValues(t, 4096, r.listenerStatus(t).Connections) })
+	require.ErrorIs(t, r.wire().receive(nil), io.EOF)
+	assert.Contains(t, r.listenerStatus(t).LastError, "at most 4096 connections")
+	assert.Empty(t, first.metadata())
+}
+
+func TestALongPollGivesItsMemoryToAKafkaRequestThatWaits(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, withListener, "memory.budget.bytes=32MiB")
+	const partitions = 4000 // Two such requests do not fit the budget.
+	r.produce("local", hundred(0))
+	poll := fetchOf(100, "local")
+	poll.MaxWaitMillis, poll.ForgottenTopics = 300_000, []kmsg.FetchRequestForgottenTopic{
+		{Topic: "t", Partitions: make([]int32, partitions)},
+	}
+	answered := make(chan error, 2)
+	for range 2 {
+		w := r.wire()
+		w.send(poll)
+		go func() { answered <- w.receive(poll.ResponseKind()) }()
+	}
+	require.NoError(t, <-answered)
+	r.produce("local", hundred(1))
+	require.NoError(t, <-answered)
+}
+
 func TestAnApiVersionsThatIsTooNewIsToldWhatToTry(t *testing.T) {
 	t.Parallel()
 	w := newRig(t, withListener).wire()
@@ -140,6 +174,5 @@ func TestAKafkaClientSeesOnlyTheTopicsThatItMayRead(t *testing.T) {
 	assert.Empty(t, connect("bob").metadata())
 
 	anonymous := connect("")
-	anonymous.send(&kmsg.MetadataRequest{})
-	require.Error(t, anonymous.receive(&kmsg.MetadataResponse{}))
+	require.ErrorIs(t, anonymous.receive(nil), io.EOF)
 }

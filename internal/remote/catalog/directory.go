@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/tiercel/tiercel/internal/background"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/storeclient"
@@ -18,6 +20,8 @@ const (
 	recheckAge = 2 * time.Second
 	// overviewIntervals is for how many background intervals a layout serves a list of all topics.
 	overviewIntervals = 10
+	// parallelLayouts is how many topics are read at once. Reads go on after their callers have given up.
+	parallelLayouts = 32
 )
 
 // Directory says which topics and partitions the bucket has, from listings that all
@@ -26,7 +30,8 @@ const (
 type Directory struct {
 	catalog *Catalog
 	// owns reports whether this sidecar hosts a log, whose state then need not be read.
-	owns func(ids.Partition) bool
+	owns  func(ids.Partition) bool
+	slots *semaphore.Weighted
 
 	mu      sync.Mutex
 	names   listed[[]string]
@@ -36,6 +41,7 @@ type Directory struct {
 // NewDirectory returns the catalog's directory. Call it once.
 func (c *Catalog) NewDirectory(owns func(ids.Partition) bool) *Directory {
 	d := &Directory{catalog: c, owns: owns, layouts: map[string]*listed[Layout]{}}
+	d.slots = semaphore.NewWeighted(parallelLayouts)
 	c.directory.Store(d)
 	return d
 }
@@ -200,6 +206,10 @@ func (d *Directory) listLayout(topic string, maxAge time.Duration) *background.R
 		d.layouts[topic] = new(listed[Layout])
 	}
 	return d.layouts[topic].refresh(d, maxAge, func(ctx context.Context, before Layout) (Layout, error) {
+		if err := d.slots.Acquire(ctx, 1); err != nil {
+			return Layout{}, err
+		}
+		defer d.slots.Release(1)
 		return d.readLayout(ctx, topic, before)
 	})
 }
