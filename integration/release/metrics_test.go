@@ -90,7 +90,8 @@ func TestMetricsFollowTheWork(t *testing.T) {
 	require.NoError(t, err)
 	kafka, err := kgo.NewClient(kgo.SeedBrokers(listening.KafkaListener.Address))
 	require.NoError(t, err)
-	_, err = kafka.Request(t.Context(), &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("absent")}}})
+	_, err = kafka.Request(t.Context(),
+		&kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("absent")}}})
 	require.NoError(t, err)
 	kafka.Close()
 	s.awaitMetrics(map[string]int{

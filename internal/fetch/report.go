@@ -28,7 +28,8 @@ func (t *Tally) Add(reply Reply) {
 	}
 	t.RemoteBytes += size
 	t.remoteReads[reply.Index] = remote.Attempt{
-		Operation: remote.Reading, Segment: reply.Segment, Bytes: t.remoteReads[reply.Index].Bytes + size, Err: reply.Err,
+		Operation: remote.Reading, Segment: reply.Segment,
+		Bytes: t.remoteReads[reply.Index].Bytes + size, Err: reply.Err,
 	}
 }
 

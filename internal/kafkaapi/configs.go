@@ -91,9 +91,10 @@ func describeEntry(entry config.Entry, withSynonyms bool) kmsg.DescribeConfigsRe
 	}
 	for _, synonym := range entry.Synonyms {
 		if withSynonyms {
-			described.ConfigSynonyms = append(described.ConfigSynonyms, kmsg.DescribeConfigsResponseResourceConfigConfigSynonym{
-				Name: synonym.Name, Value: value(synonym.Value), Source: configSources[synonym.Source],
-			})
+			described.ConfigSynonyms = append(described.ConfigSynonyms,
+				kmsg.DescribeConfigsResponseResourceConfigConfigSynonym{
+					Name: synonym.Name, Value: value(synonym.Value), Source: configSources[synonym.Source],
+				})
 		}
 	}
 	return described

@@ -60,7 +60,9 @@ func (c *connection) answer(r *request) error {
 	if r.api.parks {
 		defer context.AfterFunc(c.stopping, cancel)()
 	}
-	caller := &call{ctx: ctx, clientID: r.clientID, clientHost: c.host, rights: rights, request: r.api.key.Name(), connection: c}
+	caller := &call{
+		ctx: ctx, clientID: r.clientID, clientHost: c.host, rights: rights, request: r.api.key.Name(), connection: c,
+	}
 	reply, err := r.api.handle(c.Server, caller, r.body)
 	if err != nil || reply == nil {
 		return err

@@ -71,7 +71,8 @@ func (s *Server) mayRead(c *call, topic string) error {
 	if c.rights.Topic(auth.Read, topic) {
 		return nil
 	}
-	s.Guard.LogDenial(c.connection.socket.RemoteAddr(), fmt.Sprintf("%s needs the read right to %.260q", c.request, topic))
+	s.Guard.LogDenial(c.connection.socket.RemoteAddr(),
+		fmt.Sprintf("%s needs the read right to %.260q", c.request, topic))
 	return kerr.TopicAuthorizationFailed
 }
 

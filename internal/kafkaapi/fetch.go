@@ -75,7 +75,8 @@ func (s *Server) fetch(c *call, request *kmsg.FetchRequest) (kmsg.Response, erro
 func (s *Server) locateAll(c *call, partitions []*fetched) ([]*fetched, error) {
 	work, seen := newLookups(c), make(map[ids.Partition]bool, len(partitions))
 	ctx := work.ctx
-	if slices.ContainsFunc(partitions, func(p *fetched) bool { return p.Number >= 0 && ids.CheckTopic(p.Topic) == nil && s.owns(p.Partition) }) {
+	isLocal := func(p *fetched) bool { return p.Number >= 0 && ids.CheckTopic(p.Topic) == nil && s.owns(p.Partition) }
+	if slices.ContainsFunc(partitions, isLocal) {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, lookupGrace)
 		defer cancel()

@@ -28,8 +28,9 @@ func randomPartition(random *rand.Rand, committed bool) (fetched, kmsg.FetchResp
 		for range random.IntN(3) * random.IntN(100) {
 			a := txn.Aborted{ProducerID: random.Int64(), FirstOffset: random.Int64()}
 			ours.aborted = append(ours.aborted, a)
-			theirs.AbortedTransactions = append(theirs.AbortedTransactions,
-				kmsg.FetchResponseTopicPartitionAbortedTransaction{ProducerID: a.ProducerID, FirstOffset: a.FirstOffset})
+			theirs.AbortedTransactions = append(theirs.AbortedTransactions, kmsg.FetchResponseTopicPartitionAbortedTransaction{
+				ProducerID: a.ProducerID, FirstOffset: a.FirstOffset,
+			})
 		}
 	}
 	for range random.IntN(4) {
@@ -61,7 +62,8 @@ func FuzzTheFetchReplyAgreesWithKmsg(f *testing.F) {
 			ourTopic, theirTopic := fetchedTopic{name: name}, kmsg.FetchResponseTopic{Topic: name}
 			for range random.IntN(5) {
 				our, their := randomPartition(random, ours.committed)
-				ourTopic.partitions, theirTopic.Partitions = append(ourTopic.partitions, our), append(theirTopic.Partitions, their)
+				ourTopic.partitions = append(ourTopic.partitions, our)
+				theirTopic.Partitions = append(theirTopic.Partitions, their)
 			}
 			ours.topics, theirs.Topics = append(ours.topics, ourTopic), append(theirs.Topics, theirTopic)
 		}

@@ -24,9 +24,12 @@ import (
 func fuzzedSidecar(f *testing.F) func(require.TestingT) *pb.KafkaListenerStatus {
 	ctx, stop := context.WithCancel(context.Background())
 	ready, ended := make(chan net.Addr, 1), make(chan error, 1)
-	settings := config.Sources{Set: []string{"listen=127.0.0.1:0", "kafka.listen=127.0.0.1:0", "data.dir=" + f.TempDir()}}
+	options := sidecar.Options{Log: io.Discard, OnReady: func(a net.Addr) { ready <- a }}
+	options.Settings = config.Sources{Set: []string{
+		"listen=127.0.0.1:0", "kafka.listen=127.0.0.1:0", "data.dir=" + f.TempDir(),
+	}}
 	go func() {
-		ended <- sidecar.Run(ctx, sidecar.Options{Settings: settings, Log: io.Discard, OnReady: func(a net.Addr) { ready <- a }})
+		ended <- sidecar.Run(ctx, options)
 		close(ready)
 	}()
 	f.Cleanup(func() {
@@ -38,7 +41,8 @@ func fuzzedSidecar(f *testing.F) func(require.TestingT) *pb.KafkaListenerStatus 
 	conn, err := grpc.NewClient(address.String(), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(f, err)
 	f.Cleanup(func() { _ = conn.Close() })
-	_, err = pb.NewLogServiceClient(conn).Append(ctx, &pb.AppendRequest{Topic: "t", Batches: testlog.Log{Batches: 1, PerBatch: 9}.Bytes()})
+	_, err = pb.NewLogServiceClient(conn).Append(ctx,
+		&pb.AppendRequest{Topic: "t", Batches: testlog.Log{Batches: 1, PerBatch: 9}.Bytes()})
 	require.NoError(f, err)
 	return func(t require.TestingT) *pb.KafkaListenerStatus {
 		status, err := pb.NewAdminServiceClient(conn).GetStatus(ctx, &pb.GetStatusRequest{})
@@ -60,7 +64,9 @@ func seedRequests() []kmsg.Request {
 		&kmsg.OffsetForLeaderEpochRequest{Topics: []kmsg.OffsetForLeaderEpochRequestTopic{
 			{Topic: "t", Partitions: []kmsg.OffsetForLeaderEpochRequestTopicPartition{{}}},
 		}},
-		&kmsg.DescribeConfigsRequest{Resources: []kmsg.DescribeConfigsRequestResource{{ResourceType: 2, ResourceName: "t"}}},
+		&kmsg.DescribeConfigsRequest{Resources: []kmsg.DescribeConfigsRequestResource{
+			{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t"},
+		}},
 		&kmsg.ProduceRequest{Acks: 1, Topics: []kmsg.ProduceRequestTopic{
 			{Topic: "t", Partitions: []kmsg.ProduceRequestTopicPartition{{}}},
 		}},

@@ -172,8 +172,8 @@ func (s *Server) describeTopic(
 		return kerr.UnknownTopicOrPartition
 	}
 	if count > maxTopicPartitions {
-		return errkind.Precondition.Errorf("it has a partition %d, and the listener serves topics of at most %d partitions",
-			count-1, maxTopicPartitions)
+		return errkind.Precondition.Errorf(
+			"it has a partition %d, and the listener serves topics of at most %d partitions", count-1, maxTopicPartitions)
 	}
 	topic.TopicID, topic.IsInternal = id, name == "__consumer_offsets" || name == "__transaction_state"
 	topic.Partitions = make([]kmsg.MetadataResponseTopicPartition, count)

@@ -109,7 +109,9 @@ func (s *Server) listOffset(
 }
 
 // offsets describes a partition that locate has found. One with no segment is empty.
-func (s *Server) offsets(ctx context.Context, p ids.Partition, timestampMs *int64, committed bool) (fetch.Offsets, error) {
+func (s *Server) offsets(
+	ctx context.Context, p ids.Partition, timestampMs *int64, committed bool,
+) (fetch.Offsets, error) {
 	log, err := s.Reader.Offsets(ctx, p, timestampMs, committed)
 	if errkind.NotFound.Has(err) && log.TopicID.IsZero() {
 		return fetch.Offsets{}, nil
@@ -148,7 +150,8 @@ func (s *Server) offsetForLeaderEpoch(c *call, request *kmsg.OffsetForLeaderEpoc
 	reply, work := kmsg.NewPtrOffsetForLeaderEpochResponse(), newLookups(c)
 	for _, topic := range request.Topics {
 		answers := make([]kmsg.OffsetForLeaderEpochResponseTopicPartition, len(topic.Partitions))
-		reply.Topics = append(reply.Topics, kmsg.OffsetForLeaderEpochResponseTopic{Topic: topic.Topic, Partitions: answers})
+		reply.Topics = append(reply.Topics,
+			kmsg.OffsetForLeaderEpochResponseTopic{Topic: topic.Topic, Partitions: answers})
 		for i, asked := range topic.Partitions {
 			work.start(func(ctx context.Context) {
 				name, answer := ids.Partition{Topic: topic.Topic, Number: asked.Partition}, &answers[i]
@@ -162,7 +165,8 @@ func (s *Server) offsetForLeaderEpoch(c *call, request *kmsg.OffsetForLeaderEpoc
 					err = s.checkEpoch(p, asked.CurrentLeaderEpoch, currentEpoch(log.Hosted, log.Epochs))
 				}
 				if err == nil {
-					answer.LeaderEpoch, answer.EndOffset = endOfEpoch(log.Hosted, log.Epochs, log.End, asked.LeaderEpoch)
+					answer.LeaderEpoch, answer.EndOffset =
+						endOfEpoch(log.Hosted, log.Epochs, log.End, asked.LeaderEpoch)
 				}
 				answer.ErrorCode = s.code(c, name, err, kerr.KafkaStorageError)
 			})

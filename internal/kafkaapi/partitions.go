@@ -66,7 +66,9 @@ func (s *Server) checkEpoch(p ids.Partition, given, current int32) error {
 		return kerr.UnknownLeaderEpoch
 	}
 	// The client now asks for metadata, which must not give it the old epoch again.
-	s.directory.Doubt(p.Topic, func(l catalog.Layout) bool { return l.Epoch(p.Number) == noEpoch || l.Epoch(p.Number) >= current })
+	s.directory.Doubt(p.Topic, func(l catalog.Layout) bool {
+		return l.Epoch(p.Number) == noEpoch || l.Epoch(p.Number) >= current
+	})
 	return kerr.FencedLeaderEpoch
 }
 

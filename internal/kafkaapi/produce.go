@@ -43,7 +43,8 @@ func (s *Server) initProducerID(c *call, request *kmsg.InitProducerIDRequest) (k
 	if request.TransactionalID == nil {
 		reply.ProducerID = rand.Int64()
 	} else {
-		reply.ErrorCode, reply.ProducerEpoch = s.code(c, "a transaction", kerr.TransactionalIDAuthorizationFailed, nil), -1
+		reply.ErrorCode = s.code(c, "a transaction", kerr.TransactionalIDAuthorizationFailed, nil)
+		reply.ProducerEpoch = -1
 	}
 	return reply, nil
 }

@@ -97,7 +97,8 @@ func (c *connection) writeUnlessStalled(buffers net.Buffers) error {
 		switch {
 		case watch.done:
 		case short || waited >= idleTimeout || c.refusals.Load() > refusals:
-			watch.stalled = faultf(metrics.Stalled, "the client has not read its reply for %v", waited.Round(time.Second))
+			watch.stalled = faultf(metrics.Stalled, "the client has not read its reply for %v",
+				waited.Round(time.Second))
 			_ = c.socket.Close()
 		default:
 			watch.timer.Reset(stallCheck)

@@ -64,7 +64,8 @@ func (c *connection) readRequest() (*request, error) {
 		return r, c.read(func() error { _, err := c.input.Discard(int(size)); return err })
 	}
 	if r.api.handle == nil || version < r.api.oldest || version > r.api.newest {
-		return nil, faultf(metrics.BadRequest, "request %d (%s) of version %d is not supported", key, key.Name(), version)
+		return nil, faultf(metrics.BadRequest, "request %d (%s) of version %d is not supported",
+			key, key.Name(), version)
 	}
 	r.reset(version)
 	return r, c.readBody(r, size)
@@ -74,8 +75,8 @@ func badSize(start []byte) error {
 	if start[0] == 0x16 && start[1] == 3 {
 		return faultf(metrics.BadRequest, "the client uses TLS, and the listener does not: see tls.cert.file")
 	}
-	return faultf(metrics.BadRequest, "a frame starts with %q, which is not the size of a Kafka request of at most %d bytes",
-		start, maxRequestBytes)
+	return faultf(metrics.BadRequest,
+		"a frame starts with %q, which is not the size of a Kafka request of at most %d bytes", start, maxRequestBytes)
 }
 
 // readBody charges a request to the lane for reads, where a wait for data or for the store holds up no append.
@@ -152,8 +153,8 @@ func (r *request) decode(frame []byte) (entries int64, _ error) {
 		return 0, faultf(metrics.BadRequest, "a %s request of version %d cannot be decoded", name, r.body.GetVersion())
 	}
 	if entries = countEntries(reflect.ValueOf(r.body).Elem()); entries > maxEntries {
-		return 0, faultf(metrics.BadRequest, "a %s request has %d topics, partitions or other entries, and the limit is %d",
-			name, entries, maxEntries)
+		return 0, faultf(metrics.BadRequest,
+			"a %s request has %d topics, partitions or other entries, and the limit is %d", name, entries, maxEntries)
 	}
 	return entries, nil
 }

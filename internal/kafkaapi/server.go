@@ -104,7 +104,8 @@ func (s *Server) accept(listener net.Listener) {
 			s.noteProblem("cannot accept a Kafka connection", err)
 			time.Sleep(acceptPause)
 		case s.connections.Load() >= maxConnections:
-			s.dropped(socket, faultf(metrics.TooManyConnections, "the listener serves at most %d connections", maxConnections))
+			s.dropped(socket,
+				faultf(metrics.TooManyConnections, "the listener serves at most %d connections", maxConnections))
 			_ = socket.Close()
 		default:
 			s.connections.Add(1)

@@ -145,11 +145,12 @@ func TestHolesAndDamageAreErrorsThatResetNoKafkaConsumer(t *testing.T) {
 func TestAReadCommittedKafkaConsumerGetsOnlyCommittedRecords(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, withListener)
-	r.handInAs("t", topicID, 0, 0,
-		slices.Concat(testlog.Transactional(0, 0, 1, []byte("aborted")), testlog.Transactional(1, 0, 2, []byte("committed"))))
+	r.handInAs("t", topicID, 0, 0, slices.Concat(testlog.Transactional(0, 0, 1, []byte("aborted")),
+		testlog.Transactional(1, 0, 2, []byte("committed"))))
 	r.handInAs("t", topicID, 0, 2, slices.Concat(testlog.Marker(2, 0, 1, false), testlog.Marker(3, 0, 2, true),
 		testlog.Transactional(4, 0, 1, []byte("open")), testlog.Batch(5, 0, 0, []byte("plain"))))
-	client := r.franz(kgo.ConsumeTopics("t"), kgo.FetchIsolationLevel(kgo.ReadCommitted()), kgo.FetchMaxPartitionBytes(1))
+	client := r.franz(kgo.ConsumeTopics("t"), kgo.FetchIsolationLevel(kgo.ReadCommitted()),
+		kgo.FetchMaxPartitionBytes(1))
 	assert.Equal(t, []testlog.Record{{Offset: 1, Value: []byte("committed")}}, r.poll(client, 1))
 
 	request := fetchOf(4, "t")
@@ -162,7 +163,8 @@ func TestAReadCommittedKafkaConsumerGetsOnlyCommittedRecords(t *testing.T) {
 
 func TestKafkaClientsGetOldFormatsAsTheyAreAndZstdOnlyIfTheyKnowIt(t *testing.T) {
 	t.Parallel()
-	message := (&kmsg.MessageV1{Magic: 1, MessageSize: 25, Timestamp: testlog.FirstTimestamp, Value: []byte("old")}).AppendTo(nil)
+	old := kmsg.MessageV1{Magic: 1, MessageSize: 25, Timestamp: testlog.FirstTimestamp, Value: []byte("old")}
+	message := old.AppendTo(nil)
 	binary.BigEndian.PutUint32(message[12:], crc32.ChecksumIEEE(message[16:]))
 	encoder, err := zstd.NewWriter(nil)
 	require.NoError(t, err)

@@ -52,7 +52,8 @@ func TestTheLargestTimestampIsThatOfARecordThatIsStillThere(t *testing.T) {
 
 func (w *wire) endOfEpoch(topic string, epoch int32) [2]int64 {
 	request := &kmsg.OffsetForLeaderEpochRequest{Version: 4, Topics: []kmsg.OffsetForLeaderEpochRequestTopic{{
-		Topic: topic, Partitions: []kmsg.OffsetForLeaderEpochRequestTopicPartition{{CurrentLeaderEpoch: -1, LeaderEpoch: epoch}},
+		Topic:      topic,
+		Partitions: []kmsg.OffsetForLeaderEpochRequestTopicPartition{{CurrentLeaderEpoch: -1, LeaderEpoch: epoch}},
 	}}}
 	answer := w.call(request).(*kmsg.OffsetForLeaderEpochResponse).Topics[0].Partitions[0]
 	w.requireCode(nil, answer.ErrorCode)

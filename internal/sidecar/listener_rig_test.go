@@ -113,8 +113,10 @@ func (w *wire) fetch(request *kmsg.FetchRequest) (partitions []kmsg.FetchRespons
 func (w *wire) listOffset(topic string, partition int32, timestamp int64) kmsg.ListOffsetsResponseTopicPartition {
 	w.r.t.Helper()
 	request := &kmsg.ListOffsetsRequest{Version: 9, ReplicaID: -1, Topics: []kmsg.ListOffsetsRequestTopic{{
-		Topic:      topic,
-		Partitions: []kmsg.ListOffsetsRequestTopicPartition{{Partition: partition, CurrentLeaderEpoch: -1, Timestamp: timestamp}},
+		Topic: topic,
+		Partitions: []kmsg.ListOffsetsRequestTopicPartition{
+			{Partition: partition, CurrentLeaderEpoch: -1, Timestamp: timestamp},
+		},
 	}}}
 	return w.call(request).(*kmsg.ListOffsetsResponse).Topics[0].Partitions[0]
 }
@@ -160,7 +162,8 @@ func (r *rig) handInAs(topic, id string, partition int32, start int64, content [
 	if content == nil {
 		m.EndOffset = start + 9
 	}
-	m, err := r.tryCopy(r.ctx, &pb.CopySegmentRequest{LogPath: r.write(m.RemoteLogSegmentId.Id+".log", content), Metadata: m})
+	m, err := r.tryCopy(r.ctx,
+		&pb.CopySegmentRequest{LogPath: r.write(m.RemoteLogSegmentId.Id+".log", content), Metadata: m})
 	require.NoError(r.t, err)
 	return m
 }
