@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"encoding/hex"
+	"errors"
 	"hash/crc32"
 	"math/rand/v2"
 	"os"
@@ -186,4 +187,30 @@ func TestTheDocumentedLayoutIsReadAndANewerVersionIsRefused(t *testing.T) {
 
 	_, err = open(diskOfVersion(2))
 	require.ErrorContains(t, err, "it has version 2")
+}
+
+func TestBytesThatAFailedWriteMayHaveTakenIntoUseAreNotOverwritten(t *testing.T) {
+	r := newRig(t)
+	require.NoError(t, r.Commit(fromOutside("g", at(1, t0))))
+	var crashes []*crashfs.FS
+	syncs := 0
+	r.disk.Before(func(op crashfs.Op) error {
+		crashes = append(crashes, r.disk.PowerLoss(1, rand.New(rand.NewPCG(1, 1))))
+		if op.Kind == "sync" {
+			syncs++
+		}
+		if op.Kind == "sync" && syncs == 2 {
+			// The header reaches the disk, and yet its sync reports an error.
+			file, err := r.disk.Open(path, os.O_RDWR)
+			return errors.Join(err, file.Sync(), file.Close(), syscall.EIO)
+		}
+		return nil
+	})
+	require.ErrorIs(t, r.Commit(fromOutside("g", at(2, t0))), syscall.EIO)
+	require.NoError(t, r.Commit(fromOutside("g", at(3, t0))))
+	for _, disk := range crashes {
+		after, err := open(disk)
+		require.NoError(t, err)
+		require.NoError(t, after.Close())
+	}
 }

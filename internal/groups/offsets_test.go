@@ -139,3 +139,15 @@ func TestAtALimitOnlyNewOffsetsAreRefused(t *testing.T) {
 		require.EqualValues(t, 1, r.Stats().FailedCommits)
 	}
 }
+
+func TestAJoinJustBeforeARestartKeepsOldOffsets(t *testing.T) {
+	inFakeTime(t, func(t *testing.T, r *rig) {
+		require.NoError(t, r.Commit(fromOutside("g", at(1, t0))))
+		pass(retention - time.Minute)
+		r.stabilize("")
+		pass(0)
+		r.restart()
+		pass(expiryInterval)
+		require.Equal(t, at(1, t0), r.offsets("g"))
+	})
+}
