@@ -13,18 +13,20 @@ import (
 // rememberedLogs is how many logs' open transactions are kept between fetches.
 const rememberedLogs = 20_000
 
-// stability is what is known of a log's open transactions. The log's lock guards it.
-type stability struct {
-	// history and segments identify what this was worked out from.
+// openTransactions has a log's transactions that are open at an offset. The log's lock in logLocks guards
+// it.
+type openTransactions struct {
+	// history and segments are the log's leader epochs, and the count and total bytes of its segments, when
+	// this was computed. If they change, it is out of date.
 	history  ids.History
 	segments [2]int64
-	// open has the first offset of each producer's transaction that is open before offset.
+	// open maps a producer id to the first offset of its transaction that is still open at offset.
 	open   map[int64]int64
 	offset int64
 }
 
-// findStable sets a log's last stable offset: the first offset of the oldest transaction
-// that is open at its end, or else that end. Progress is kept if the caller gives up.
+// findStable sets a log's last stable offset: the first offset of the oldest transaction that is open at
+// the log's end, or else that end. If ctx ends, the next call resumes where this one stopped.
 func (r *Reader) findStable(ctx context.Context, l *log) error {
 	l.stable = l.Start // Nothing may be read if this fails.
 	unlock, err := r.logLocks.Lock(ctx, l.Partition)
@@ -32,7 +34,7 @@ func (r *Reader) findStable(ctx context.Context, l *log) error {
 		return err
 	}
 	defer unlock()
-	known, err := r.stabilityOf(ctx, *l)
+	known, err := r.openTransactionsOf(ctx, *l)
 	if err != nil {
 		return err
 	}
@@ -44,21 +46,21 @@ func (r *Reader) findStable(ctx context.Context, l *log) error {
 		next.Advance(known.open, known.offset)
 		known.offset = next.until
 	}
-	l.stable, l.settledBy = max(known.oldest(l.End), l.Start), known.offset
+	l.stable, l.markersEnd = max(known.oldest(l.End), l.Start), known.offset
 	return nil
 }
 
 // oldest returns the lowest first offset of an open transaction, if that is below bound.
-func (s *stability) oldest(bound int64) int64 {
+func (s *openTransactions) oldest(bound int64) int64 {
 	for _, first := range s.open {
 		bound = min(bound, first)
 	}
 	return bound
 }
 
-// stabilityOf starts again if the log may have changed other than by growing. A
-// broker's segments can be added and deleted anywhere, so any change of them counts.
-func (r *Reader) stabilityOf(ctx context.Context, l log) (*stability, error) {
+// openTransactionsOf returns the cached state of a log, or a new one if the log may have changed other than
+// by growing. A broker's segments can be added and deleted at any offset, so any change to them counts.
+func (r *Reader) openTransactionsOf(ctx context.Context, l log) (*openTransactions, error) {
 	var segments [2]int64
 	if !l.Hosted {
 		recorded, err := r.Tier.Catalog.Recorded(l.Partition, false)
@@ -67,23 +69,24 @@ func (r *Reader) stabilityOf(ctx context.Context, l log) (*stability, error) {
 		}
 		segments = [2]int64{recorded.Segments, recorded.Bytes}
 	}
-	known, ok := r.stabilities.Get(l.Partition)
-	// Nothing can end a transaction in a hosted log, but retention can remove all its records.
+	known, ok := r.transactions.Get(l.Partition)
+	// No client can end an open transaction in a hosted log. It stops blocking readers only when retention
+	// has removed its records, so start again if its first offset has been deleted.
 	if ok && known.segments == segments && slices.Equal(known.history, l.History) && known.offset >= l.Start &&
 		(l.hosted == nil || known.oldest(l.End) >= l.Start) {
 		return known, nil
 	}
-	known = &stability{history: l.History, segments: segments, open: map[int64]int64{}, offset: l.Start}
+	known = &openTransactions{history: l.History, segments: segments, open: map[int64]int64{}, offset: l.Start}
 	if err := r.startFromSnapshot(ctx, l, known); err != nil {
 		return nil, err
 	}
-	r.stabilities.Add(l.Partition, known)
+	r.transactions.Add(l.Partition, known)
 	return known, nil
 }
 
 // startFromSnapshot skips to the end of the newest segment with a producer snapshot, which lists
 // every open transaction. It makes no request for segments that are known to have no transactions.
-func (r *Reader) startFromSnapshot(ctx context.Context, l log, known *stability) error {
+func (r *Reader) startFromSnapshot(ctx context.Context, l log, known *openTransactions) error {
 	var candidates []catalog.Place
 	for offset := l.Start; offset < l.localStart; {
 		place, ok, err := r.Tier.Catalog.Seek(l.View, offset)
@@ -122,7 +125,7 @@ func (r *Reader) startFromSnapshot(ctx context.Context, l log, known *stability)
 
 // nextRun returns the run at known.offset. It passes over a hole in the log only if
 // no transaction is open, since the hole may have held its marker.
-func (r *Reader) nextRun(ctx context.Context, l log, known *stability) (run, error) {
+func (r *Reader) nextRun(ctx context.Context, l log, known *openTransactions) (run, error) {
 	place, ok, err := r.Tier.Catalog.Seek(l.View, known.offset)
 	switch here := ok && place.From == known.offset; {
 	case err != nil:
@@ -140,8 +143,8 @@ func (r *Reader) nextRun(ctx context.Context, l log, known *stability) (run, err
 	return r.runAt(ctx, l, known.offset)
 }
 
-// abortedIn returns the aborted transactions that have some of the offsets from one up to
-// another, which are all stable. One that spans segments is listed once for each.
+// abortedIn returns the aborted transactions that overlap the offsets [from, until), which must all be
+// stable. A transaction that spans segments is listed once for each.
 func (r *Reader) abortedIn(ctx context.Context, l log, from, until int64) (aborted []txn.Aborted, _ error) {
 	for from < until {
 		here, err := r.runAt(ctx, l, from)
@@ -157,7 +160,7 @@ func (r *Reader) abortedIn(ctx context.Context, l log, from, until int64) (abort
 			if open.FirstOffset >= until {
 				continue
 			}
-			abort, err := r.outcome(ctx, l, open, here.until)
+			abort, err := r.findAbort(ctx, l, open, here.until)
 			if err != nil {
 				return nil, err
 			}
@@ -170,9 +173,10 @@ func (r *Reader) abortedIn(ctx context.Context, l log, from, until int64) (abort
 	return aborted, nil
 }
 
-// outcome follows a transaction that is open before an offset. It returns nil for a commit.
-func (r *Reader) outcome(ctx context.Context, l log, open txn.Open, offset int64) (*txn.Aborted, error) {
-	for offset < l.settledBy {
+// findAbort searches from an offset for the marker of a transaction that is open there. It returns nil if
+// the transaction was committed.
+func (r *Reader) findAbort(ctx context.Context, l log, open txn.Open, offset int64) (*txn.Aborted, error) {
+	for offset < l.markersEnd {
 		next, err := r.runAt(ctx, l, offset)
 		if err != nil {
 			return nil, err
@@ -186,8 +190,8 @@ func (r *Reader) outcome(ctx context.Context, l log, open txn.Open, offset int64
 		open.ProducerID, open.FirstOffset, l.Partition)
 }
 
-// noteAborted adds to the next frame the aborted transactions in the offsets from one
-// up to another. Clients pair entries with markers, so each is given once.
+// noteAborted adds to the next frame the aborted transactions that overlap the offsets [from, until).
+// Clients pair each entry with one marker, so no transaction is listed twice.
 func (t *transfer) noteAborted(from, until int64) error {
 	if !t.ReadCommitted {
 		return nil

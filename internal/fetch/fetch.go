@@ -34,10 +34,10 @@ type Request struct {
 	MaxWait            time.Duration
 	// ReadCommitted stops at the last stable offset, and lists the aborted transactions.
 	ReadCommitted bool
-	// OneSegment takes a partition's remote batches from one segment only, as Kafka does. Each
-	// costs up to three requests, one after another, so many small ones would make a reply slow.
+	// OneSegment takes a partition's remote batches from one segment only, as Kafka does. Each segment
+	// costs up to three requests in sequence, so many small segments would make a reply slow.
 	OneSegment bool
-	// Hurry, once closed, ends the wait.
+	// Closing Hurry ends the wait for data early.
 	Hurry <-chan struct{}
 	// Reserve, if set, is called once the wait is over, and may lower MaxBytes to what it returns.
 	Reserve func() int64
@@ -58,7 +58,7 @@ type Reply struct {
 	Err     error
 	// Remote is true if the data or the error came from reading a remote segment.
 	Remote bool
-	// Segment is that segment, as far as it is known.
+	// Segment identifies that remote segment, as far as it is known.
 	Segment ids.SegmentID
 	// Hosted is true for a log that some sidecar hosts. Epochs are the log's leader epochs.
 	Hosted bool
@@ -72,15 +72,15 @@ type fetch struct {
 	parts []*part
 	fail  context.CancelCauseFunc
 
-	// found has the outcomes of lookups in the bucket, of which pending are still to come.
+	// found receives the results of lookups in the bucket, and pending counts those that are still running.
 	found   chan lookup
 	pending int
 	slots   chan struct{}
 	// hasLocal is true if some partition is answered without the store.
 	hasLocal bool
 
-	// cut is true if the request's limit left data unsent.
-	cut atomic.Bool
+	// capped is true if the request's MaxBytes left data unsent.
+	capped atomic.Bool
 
 	mu    sync.Mutex
 	send  func(Reply) error
@@ -96,27 +96,28 @@ type part struct {
 	err error
 	// opened is true once log or err is known, and pending while a lookup is running.
 	opened, pending bool
-	// idle, if set, ends a remote read that makes no progress, and stalled is true once it has.
+	// idle, if set, cancels a remote read that makes no progress. stalled is true once that has happened.
 	idle    *time.Timer
 	stalled bool
-	// aborted goes with the next frame. listed has the marker offsets of all that were ever in it.
+	// aborted is sent with the next frame. listed has the marker offset of every transaction that has been
+	// added to it, so that none is sent twice.
 	aborted []txn.Aborted
 	listed  map[int64]bool
-	// late is true if it was pending when the limit was shared out.
-	late bool
+	// openedLate is true if its lookup was still running when the request's MaxBytes was divided up.
+	openedLate bool
 	// segment is the last remote segment that was read.
 	segment ids.ID
 	sent    int64
-	// answered is true if the last frame said all there is to say.
+	// answered is true if the last frame had the partition's final offsets, so that no empty frame need
+	// follow.
 	answered bool
-	// starved is true if the partition could use more than it was allowed.
-	starved bool
+	// wantsMore is true if the partition has more to send than its share of the request's MaxBytes.
+	wantsMore bool
 }
 
-// Fetch gives each frame to send, one at a time, and reports whether MaxBytes
-// left data unsent. It fails only if send does or ctx ends; a partition's failure
-// is one of its frames.
-func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) error) (cut bool, _ error) {
+// Fetch passes each frame to send, one at a time, and reports whether MaxBytes left data unsent. It fails
+// only if send fails or ctx ends. A partition's own failure is sent in one of its frames.
+func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) error) (capped bool, _ error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	var lookups sync.WaitGroup
 	defer lookups.Wait()
@@ -131,32 +132,34 @@ func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) er
 	}
 	f.readShares(ctx)
 	f.readLeftover(ctx)
-	return f.cut.Load(), context.Cause(ctx)
+	return f.capped.Load(), context.Cause(ctx)
 }
 
-// readShares shares the limit out in the request's order, by what is known
-// without the store, and then reads the remote partitions beside the local ones.
+// readShares divides MaxBytes among the partitions in the request's order, using sizes that are known
+// without asking the store. It then reads the remote partitions in parallel with the local ones.
 func (f *fetch) readShares(ctx context.Context) {
 	var local, remote []func()
 	left, first := f.MaxBytes, true
 	f.hasLocal = slices.ContainsFunc(f.parts, func(p *part) bool { return p.log.hosted != nil && p.Offset >= p.log.localStart })
 	for _, p := range f.parts {
-		if p.late = p.pending; p.late {
+		p.openedLate = p.pending
+		if p.openedLate {
 			continue
 		}
 		if !p.hasData() {
 			local = append(local, func() { f.answer(p) })
 			continue
 		}
-		share, exempt := min(p.MaxBytes, left), first
+		share, atLeastOne := min(p.MaxBytes, left), first
 		first = false
 		if len(f.parts) > 1 {
-			bound, more := f.measure(p, share, exempt)
-			p.starved = more && share < p.MaxBytes
+			bound, more := f.measure(p, share, atLeastOne)
+			p.wantsMore = more && share < p.MaxBytes
 			share, left = min(share, bound), max(left-bound, 0)
 		}
 		read := func() {
-			if f.read(ctx, p, share, exempt); !p.starved {
+			f.read(ctx, p, share, atLeastOne)
+			if !p.wantsMore {
 				f.answer(p)
 			}
 		}
@@ -185,12 +188,13 @@ func runAll(steps []func()) {
 	}
 }
 
-// readLeftover gives what the shares left unused to those that came short.
+// readLeftover gives the unused part of MaxBytes to the partitions that got too small a share, or none.
 func (f *fetch) readLeftover(ctx context.Context) {
 	f.finishLookups(ctx)
 	for _, p := range f.parts {
-		// The first batch passes on if the partition that had the right to it failed.
-		if p.late || p.starved || f.total == 0 && p.hasData() && !p.stalled {
+		// The reply's first batch may exceed the limits. If nothing has been sent yet, the partition that
+		// was allowed that batch has failed, so the next one with data is allowed it.
+		if p.openedLate || p.wantsMore || f.total == 0 && p.hasData() && !p.stalled {
 			if p.hasData() {
 				f.read(ctx, p, min(p.MaxBytes-p.sent, f.MaxBytes-f.total), f.total == 0)
 			}
@@ -202,7 +206,8 @@ func (f *fetch) readLeftover(ctx context.Context) {
 // answer makes sure that the partition's last frame has its offsets or its error.
 func (f *fetch) answer(p *part) {
 	if !p.answered || p.err != nil {
-		_ = f.emit(p, nil, p.err != nil && p.log.Start <= p.Offset && p.Offset < p.log.localStart) // A failure ends the whole fetch.
+		remoteFailure := p.err != nil && p.log.Start <= p.Offset && p.Offset < p.log.localStart
+		_ = f.emit(p, nil, remoteFailure) // If sending fails, emit cancels the whole fetch.
 	}
 }
 

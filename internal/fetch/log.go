@@ -1,7 +1,7 @@
 // Package fetch reads logs across both tiers, under the fetch limits.
 //
-// Between calls it keeps only what it has learnt of transactions, and calls may
-// run at once. A frame belongs to whoever it is sent to.
+// Calls may run concurrently. The only state kept between them is a cache of what is known about
+// transactions. The receiver of a frame owns it.
 package fetch
 
 import (
@@ -26,37 +26,38 @@ type Reader struct {
 	Tier   *remote.Tier
 	Budget *limit.Budget
 
-	work        *background.Group
-	runs        cache.Memo[runKey, run]
-	stabilities *lru.Cache[ids.Partition, *stability]
-	logLocks    background.Locks[ids.Partition]
+	work         *background.Group
+	runs         cache.Memo[runKey, run]
+	transactions *lru.Cache[ids.Partition, *openTransactions]
+	logLocks     background.Locks[ids.Partition]
 }
 
 // New returns a reader that must be closed.
 func New(logs *hosted.Logs, tier *remote.Tier, budget *limit.Budget) *Reader {
 	r := &Reader{Logs: logs, Tier: tier, Budget: budget, work: background.NewGroup()}
 	r.runs = cache.NewMemo[runKey](r.work, summaryCacheBytes, run.weight)
-	r.stabilities, _ = lru.New[ids.Partition, *stability](rememberedLogs) // fails only for a size below 1
+	r.transactions, _ = lru.New[ids.Partition, *openTransactions](rememberedLogs) // fails only for a size below 1
 	return r
 }
 
-// Close ends the scans for transactions that are running.
+// Close stops any running scans for transactions.
 func (r *Reader) Close() error {
 	r.work.Stop()
 	return nil
 }
 
-// log is a partition at one moment. Its view's range is that of both tiers.
+// log is a snapshot of a partition. The Start and End of its View cover both the disk and the bucket.
 type log struct {
 	catalog.View
 	// hosted is nil for a partition that is only in the bucket.
 	hosted *hosted.Log
 	// localStart is End if nothing is on the disk.
 	localStart int64
-	// stable follows the last offset that may be read. It is End, except under read_committed.
+	// stable is the offset after the last that may be read: End, or under read_committed the last stable
+	// offset.
 	stable int64
-	// settledBy is an offset by which every transaction below stable has its marker.
-	settledBy int64
+	// Every transaction that begins below stable has its marker below markersEnd.
+	markersEnd int64
 }
 
 func remoteLog(v catalog.View) log { return log{View: v, localStart: v.End, stable: v.End} }
@@ -67,7 +68,8 @@ func hostedLog(l *hosted.Log) log {
 	return log{View: v, hosted: l, localStart: offsets.LocalStart, stable: v.End}
 }
 
-// open looks in the bucket again before it says that offset is not in the log.
+// open returns a partition's log. If offset is outside the known range, or is -1, it checks the bucket
+// first.
 func (r *Reader) open(ctx context.Context, p ids.Partition, offset int64) (log, error) {
 	if l, err := r.Logs.Hosted(p); err != nil {
 		return log{}, err
@@ -100,16 +102,19 @@ func (f *fetch) openAt(ctx context.Context, p ids.Partition, offset int64) (log,
 	if err != nil || l.hosted != nil || offset < l.stable || offset == l.End {
 		return l, err
 	}
-	// The marker that the reader needs may have reached the bucket by now.
-	if l, err = f.open(ctx, p, -1); err == nil {
+	// An open transaction blocks the reader, but its marker may have reached the bucket by now.
+	l, err = f.open(ctx, p, -1)
+	if err == nil {
 		err = f.prepare(ctx, &l, offset)
 	}
 	return l, err
 }
 
-// follow reports whether a reader has reached the end of what is known, or knows no such partition.
+// follow serves a waiting reader from the catalog's shared check of the bucket. It does so only if the
+// reader is at the known end of the partition, or the partition is not known to exist. Otherwise atEnd is
+// false, and the caller opens the log as usual.
 func (f *fetch) follow(ctx context.Context, p ids.Partition, offset int64) (_ log, atEnd bool, _ error) {
-	// The first read of a partition takes the usual way, which can do without a store that is down.
+	// A partition's first read uses open, which can answer from the metadata while the store is down.
 	if !f.Tier.Catalog.WasListed(p) {
 		return log{}, false, nil
 	}
@@ -142,7 +147,7 @@ func (l log) check(offset int64) error {
 	return nil
 }
 
-// reopen returns the log as it is now, to explain a read that found something gone.
+// reopen returns a new snapshot of the log, for a read that found data missing.
 func (r *Reader) reopen(ctx context.Context, l log) (log, error) {
 	if l.hosted != nil {
 		return hostedLog(l.hosted), l.hosted.Local.Err()

@@ -20,9 +20,9 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// This file finds the summary of the transactions around an offset. The sources,
-// cheapest first, are the metadata's note that a segment has none, its manifest,
-// Kafka's indexes, and a scan of the batches' headers.
+// This file finds the summary of the transactions around an offset. The sources, cheapest first, are the
+// metadata's flag that a segment has none, the segment's manifest, Kafka's indexes, and a scan of the
+// batches' headers.
 
 const (
 	// maxSummaryEntries splits a segment with more transactions into several runs, so that memory stays bounded.
@@ -32,7 +32,8 @@ const (
 	summaryCacheBytes = 16 << 20
 )
 
-// run is the summary of a log's offsets up to until.
+// run is the summary of the transactions in a range of consecutive batches, which ends before the offset
+// until.
 type run struct {
 	*txn.Summary
 	until int64
@@ -42,17 +43,18 @@ func (r run) weight() int64 { return 256 + 32*int64(r.Len()) }
 
 var noTransactions = new(txn.Summary)
 
-// runKey names a run that has been worked out.
+// runKey identifies a run in the cache.
 type runKey struct {
 	// segment has no id for the local log.
 	segment ids.SegmentID
 	// from is -1 for Kafka's indexes. until is the furthest that the run may reach.
 	from, until int64
-	// epoch tells a hosted log from the one that an adoption has replaced it with.
+	// epoch is a hosted log's newest leader epoch. Adoption changes it, and may reuse offsets for other
+	// records.
 	epoch int32
 }
 
-// runAt returns a run that has an offset. The run may begin before it.
+// runAt returns a run that contains an offset. The run may begin before it.
 func (r *Reader) runAt(ctx context.Context, l log, offset int64) (run, error) {
 	if l.hosted != nil && offset >= l.localStart {
 		segments := l.hosted.Local.Segments()
@@ -68,7 +70,7 @@ func (r *Reader) runAt(ctx context.Context, l log, offset int64) (run, error) {
 	return r.runOf(ctx, l, place)
 }
 
-// runOf returns a run that has the first offset of a place.
+// runOf returns a run that contains place.From.
 func (r *Reader) runOf(ctx context.Context, l log, place catalog.Place) (run, error) {
 	if place.NoTransactions {
 		return run{noTransactions, place.Until}, nil
@@ -81,7 +83,8 @@ func (r *Reader) runOf(ctx context.Context, l log, place catalog.Place) (run, er
 	if err != nil {
 		return run{}, err
 	}
-	// What describes the whole segment may count markers from an epoch that was lost.
+	// The manifest and Kafka's indexes describe the whole segment. They cannot be used if only part of it
+	// is in the log, because they may include markers from a leader epoch that was lost.
 	if place.Until > stored.EndOffset {
 		if stored.Transactions != nil {
 			return run{stored.Transactions, place.Until}, nil
@@ -100,7 +103,7 @@ func (r *Reader) runOf(ctx context.Context, l log, place catalog.Place) (run, er
 	})
 }
 
-// acrossEpochs joins a place with those of the same segment's later epochs.
+// acrossEpochs extends a place, which covers one leader epoch, over the same segment's later epochs.
 func (r *Reader) acrossEpochs(l log, place catalog.Place) (catalog.Place, error) {
 	for place.Until <= place.Metadata.EndOffset {
 		next, ok, err := r.Tier.Catalog.Seek(l.View, place.Until)
@@ -112,7 +115,8 @@ func (r *Reader) acrossEpochs(l log, place catalog.Place) (catalog.Place, error)
 	return place, nil
 }
 
-// scanUpTo goes through a segment's runs from its start, so that all readers share them.
+// scanUpTo returns the run that contains offset. It steps through the segment's runs from the first, so
+// that every reader uses the same boundaries, and so the same cache entries.
 func (r *Reader) scanUpTo(ctx context.Context, key runKey, offset int64, scan func(context.Context, int64) (run, error)) (run, error) {
 	for {
 		from := key.from
@@ -124,8 +128,9 @@ func (r *Reader) scanUpTo(ctx context.Context, key runKey, offset int64, scan fu
 	}
 }
 
-// kafkaIndexes reads a segment's producer snapshot and transaction index. Without
-// a sound snapshot, the summary is nil. If it may lack some aborts, until is 0.
+// kafkaIndexes makes a run from a segment's producer snapshot and transaction index. Its Summary is nil if
+// the snapshot is missing or unusable. Its until is 0 if the list of aborted transactions may be
+// incomplete.
 func (r *Reader) kafkaIndexes(ctx context.Context, stored *cache.Segment) (run, error) {
 	found, err := r.runs.Get(ctx, runKey{segment: stored.SegmentID(), from: -1}, func(ctx context.Context) (run, error) {
 		summary, transactional := &txn.Summary{Global: true}, false
@@ -156,7 +161,8 @@ func (r *Reader) kafkaIndexes(ctx context.Context, stored *cache.Segment) (run, 
 			})
 		}
 		switch {
-		// Kafka writes no index without an abort, but a caller may also have left it out.
+		// Kafka writes no transaction index for a segment without aborts, but a caller may also have left
+		// the index out. So a missing index is trusted only if no producer has ended a transaction.
 		case err == nil, errors.Is(err, segment.ErrNoIndex) && !transactional:
 			return run{summary, stored.EndOffset + 1}, nil
 		case unusable(err):
@@ -179,7 +185,8 @@ func checkSize(s *txn.Summary) error {
 	return nil
 }
 
-// unusable reports whether an index cannot be used. The batches can then tell the same.
+// unusable reports whether an index is missing, damaged or too large. The caller then scans the batches
+// instead.
 func unusable(err error) bool {
 	return errors.Is(err, segment.ErrNoIndex) || errors.Is(err, kafkafile.ErrFormat) || errors.Is(err, errTooMany)
 }
@@ -204,7 +211,7 @@ func scanLocal(l log, from int64) (run, error) {
 	return scanBatches(batches, 0, batches.Size(), from, batches.NextOffset())
 }
 
-// scanBatches sums up the batches between two positions that have the offsets from one up to another.
+// scanBatches summarizes the batches in the bytes [position, end) that have offsets in [from, until).
 func scanBatches(log io.ReaderAt, position, end, from, until int64) (run, error) {
 	// A marker is read whole, so that its checksum can be checked.
 	const maxMarkerBytes = math.MaxUint8

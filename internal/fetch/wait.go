@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// lookupGrace is how long partitions with data wait for one that has to be
-	// looked up in the bucket. After that it loses its place in the order.
-	lookupGrace = 250 * time.Millisecond
+	// lookupTimeout is how long partitions with data wait for one that has to be looked up in the bucket.
+	// After that, the slow partition gets only what the others leave of MaxBytes.
+	lookupTimeout = 250 * time.Millisecond
 	// remotePoll is how often a waiting fetch checks for new remote segments.
 	remotePoll = time.Second
 )
@@ -25,19 +25,19 @@ type lookup struct {
 	err  error
 }
 
-// awaitData opens the partitions, again and again, until there is enough to send
-// or the request's wait is over. Some may still be pending then.
+// awaitData reopens the partitions until there is enough to send or MaxWait has passed. Some lookups may
+// still be running when it returns.
 func (f *fetch) awaitData(ctx context.Context, lookups *sync.WaitGroup) {
 	for deadline := time.Now().Add(f.MaxWait); ; {
 		f.openAll(ctx, lookups)
 		for f.pending > 0 && ctx.Err() == nil {
-			progress := f.collect(ctx, lookupGrace)
+			progress := f.collect(ctx, lookupTimeout)
 			if slices.ContainsFunc(f.parts, (*part).hasData) || !progress && f.anyOpened() {
 				break
 			}
 		}
 		left := time.Until(deadline)
-		if left <= 0 || ctx.Err() != nil || f.satisfied() || !f.await(ctx, left) {
+		if left <= 0 || ctx.Err() != nil || f.doneWaiting() || !f.awaitGrowth(ctx, left) {
 			return
 		}
 	}
@@ -54,7 +54,8 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 			found.part = p
 			found.err = errkind.Catch(func() (err error) {
 				found.log, err = f.openAt(ctx, wanted.Partition, wanted.Offset)
-				// A log that was found has a name, so this is not about one of its segments.
+				// If the log has no name, the partition itself was not found, rather than one of its
+				// segments.
 				if wanted.EmptyIfAbsent && errkind.NotFound.Has(err) && found.log.Partition.Topic == "" {
 					found.log.Partition = wanted.Partition
 					return found.log.check(wanted.Offset)
@@ -85,14 +86,14 @@ func (l lookup) apply() {
 	l.part.log, l.part.err, l.part.pending, l.part.opened = l.log, l.err, false, true
 }
 
-// collect takes in the lookups that end within a time, and reports whether any did.
-func (f *fetch) collect(ctx context.Context, within time.Duration) (progress bool) {
-	for timeout := time.After(within); f.pending > 0; f.pending-- {
+// collect applies the results of the lookups that finish within a timeout, and reports whether any did.
+func (f *fetch) collect(ctx context.Context, timeout time.Duration) (progress bool) {
+	for expired := time.After(timeout); f.pending > 0; f.pending-- {
 		select {
 		case found := <-f.found:
 			found.apply()
 			progress = true
-		case <-timeout:
+		case <-expired:
 			return progress
 		case <-ctx.Done():
 			return false
@@ -101,8 +102,8 @@ func (f *fetch) collect(ctx context.Context, within time.Duration) (progress boo
 	return progress
 }
 
-// finishLookups waits for pending partitions for as long as the store keeps
-// answering, or no other partition has anything to say.
+// finishLookups waits for the running lookups. It gives up if the store is silent for storeTimeout and
+// another partition can be answered.
 func (f *fetch) finishLookups(ctx context.Context) {
 	for f.pending > 0 && ctx.Err() == nil {
 		progress := f.collect(ctx, f.storeTimeout())
@@ -111,7 +112,7 @@ func (f *fetch) finishLookups(ctx context.Context) {
 		}
 	}
 	for _, p := range f.parts {
-		// One that was opened earlier in this fetch is answered as it was then.
+		// A partition that was opened earlier in this fetch is answered from that earlier view.
 		if p.pending && !p.opened {
 			p.err = errkind.Unavailable.Errorf("the store has not said within %v whether it has %s", f.storeTimeout(), p.Partition.Partition)
 		}
@@ -123,7 +124,7 @@ func (f *fetch) storeTimeout() time.Duration {
 	if f.MaxWait == 0 {
 		return storeclient.ShortTimeout
 	}
-	return min(max(f.MaxWait, 2*lookupGrace), storeclient.ShortTimeout)
+	return min(max(f.MaxWait, 2*lookupTimeout), storeclient.ShortTimeout)
 }
 
 func (f *fetch) anyOpened() bool {
@@ -132,18 +133,18 @@ func (f *fetch) anyOpened() bool {
 
 func (p *part) hasData() bool { return p.opened && p.err == nil && p.Offset < p.log.stable }
 
-// satisfied reports whether waiting any longer would be pointless.
-func (f *fetch) satisfied() bool {
+// doneWaiting reports whether a partition has failed, or there is enough data to reply.
+func (f *fetch) doneWaiting() bool {
 	var total int64
 	for _, p := range f.parts {
 		if p.err != nil {
 			return true
 		}
 		if total < f.MinBytes && p.hasData() {
-			// Data past a limit counts, since no wait would add to the reply.
-			most := min(p.MaxBytes, f.MaxBytes, f.MinBytes)
-			if bound, more := f.measure(p, most, true); more {
-				total += max(bound, most)
+			// A partition that has reached its limit counts in full, since waiting would add nothing to it.
+			maxBytes := min(p.MaxBytes, f.MaxBytes, f.MinBytes)
+			if bound, more := f.measure(p, maxBytes, true); more {
+				total += max(bound, maxBytes)
 			} else {
 				total += bound
 			}
@@ -152,17 +153,17 @@ func (f *fetch) satisfied() bool {
 	return total >= min(f.MinBytes, f.MaxBytes)
 }
 
-// await returns when a partition may have grown, or after the time given. It
-// returns false if told to hurry.
-func (f *fetch) await(ctx context.Context, most time.Duration) bool {
+// awaitGrowth returns true when a partition may have grown or the timeout has passed, and false if Hurry is
+// closed.
+func (f *fetch) awaitGrowth(ctx context.Context, timeout time.Duration) bool {
 	for _, p := range f.parts {
 		if p.pending {
-			most = 0 // collect does the waiting.
+			timeout = 0 // collect does the waiting.
 		} else if p.log.hosted == nil {
-			most = min(most, remotePoll)
+			timeout = min(timeout, remotePoll)
 		}
 	}
-	ctx, wake := context.WithTimeout(ctx, most)
+	ctx, wake := context.WithTimeout(ctx, timeout)
 	var waiters sync.WaitGroup
 	for _, p := range f.parts {
 		if p.log.hosted != nil {
