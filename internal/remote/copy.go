@@ -126,7 +126,8 @@ func (t *Tier) copyLocked(ctx context.Context, c *Copy, src *segment.Source) (*s
 	defer budget.Release(memory)
 
 	if m := src.Metadata; m.SegmentSizeInBytes == 0 && len(m.SegmentLeaderEpochs) == 0 {
-		// With no batch to say otherwise, the epoch of the segment before goes on.
+		// An empty segment has no batch to give its leader epoch, so it takes the epoch of the segment
+		// before it.
 		v, err := t.Catalog.View(ctx, c.ID.Partition, false)
 		if err != nil && !errkind.NotFound.Has(err) {
 			return nil, err
@@ -141,7 +142,8 @@ func (t *Tier) copyLocked(ctx context.Context, c *Copy, src *segment.Source) (*s
 	var m *segment.Manifest
 	for range copyAttempts {
 		c.Done.Store(0)
-		if m, err = t.options.Uploader.Upload(ctx, src, attempt); !errors.Is(err, segment.ErrAgain) || src.Stream != nil {
+		m, err = t.options.Uploader.Upload(ctx, src, attempt)
+		if !errors.Is(err, segment.ErrAgain) || src.Stream != nil {
 			break
 		}
 		attempt.Finished = false
@@ -156,11 +158,12 @@ func (t *Tier) copyLocked(ctx context.Context, c *Copy, src *segment.Source) (*s
 	return m, t.Catalog.Move(catalog.RecordOf(m))
 }
 
-// recordIntent reports whether the segment is already recorded as finished.
+// recordIntent records that a copy has started, after finishing any pending delete of the same id. It
+// returns true, and records nothing, if the segment is already recorded as copied.
 func (t *Tier) recordIntent(ctx context.Context, id ids.SegmentID, src *segment.Source) (bool, error) {
-	if doomed, err := t.meta.PartitionDeletes(); err != nil {
+	if deleting, err := t.meta.PartitionDeletes(); err != nil {
 		return false, err
-	} else if slices.Contains(doomed, catalog.KeyOf(id.Partition, src.Hosted)) {
+	} else if slices.Contains(deleting, catalog.KeyOf(id.Partition, src.Hosted)) {
 		return false, errkind.Unavailable.Errorf("partition %s is being deleted", id.Partition)
 	}
 	old, err := t.Catalog.Record(id)
@@ -171,7 +174,7 @@ func (t *Tier) recordIntent(ctx context.Context, id ids.SegmentID, src *segment.
 	case metadata.CopyFinished:
 		return true, nil
 	case metadata.DeleteStarted:
-		if err := t.carryOut(ctx, old); err != nil {
+		if err := t.removeObjects(ctx, old); err != nil {
 			return false, err
 		}
 	}
@@ -180,15 +183,15 @@ func (t *Tier) recordIntent(ctx context.Context, id ids.SegmentID, src *segment.
 	return false, t.Catalog.Move(intent)
 }
 
-// abandon undoes a copy that repeating would not help. Any other stays, to be
-// resumed; and so does one that cannot be undone now, until gc.
+// abandon cleans up after a copy that failed in a way that a retry would not fix. After any other failure
+// the objects stay, so that the copy can resume. If the clean-up fails, they stay until gc removes them.
 func (t *Tier) abandon(ctx context.Context, id ids.SegmentID, hosted bool, cause error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 	defer cancel()
 	var err error
 	switch kind := errkind.KindOf(cause); {
 	case kind == errkind.Exists && !hosted:
-		// What is in the way is for the caller to delete.
+		// Other content is stored under this id, and only the caller may delete it.
 		err = segment.DropUploads(ctx, t.bucket, id)
 	case kind == errkind.Exists, kind == errkind.Invalid, kind == errkind.DataLoss, kind == errkind.Precondition:
 		_, err = t.options.Uploader.Collect(ctx, id)

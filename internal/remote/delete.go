@@ -15,14 +15,18 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// abandonedAfter is when an unfinished copy is no longer expected to resume.
+// abandonedAfter is the age at which an unfinished copy is no longer expected to resume.
 const abandonedAfter = 7 * 24 * time.Hour
 
 var errOtherOwner = errors.New("its log's retention deletes it: use DeleteRecords or DeleteLog")
 
-// Delete deletes a segment that was handed in. It succeeds once the intent is
-// durable; the state returned says whether the store has carried it out. allow,
-// if set, may refuse once the segment is known.
+func otherOwnerError(id ids.SegmentID) error {
+	return errkind.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner)
+}
+
+// Delete deletes a broker's segment. It succeeds once the intent is durable, and the returned state says
+// whether the objects are gone yet. allow, if set, is given the segment's metadata first, and may refuse
+// the delete.
 func (t *Tier) Delete(ctx context.Context, id ids.SegmentID, allow func(*pb.RemoteLogSegmentMetadata) error) (*pb.RemoteLogSegmentMetadata, error) {
 	if err := t.Catalog.Writable(); err != nil {
 		return nil, err
@@ -31,7 +35,7 @@ func (t *Tier) Delete(ctx context.Context, id ids.SegmentID, allow func(*pb.Remo
 	if err != nil {
 		return nil, err
 	}
-	done, err := t.tryNow(ctx, func(ctx context.Context) error { return t.finishDelete(ctx, id) })
+	done, err := t.startAndWait(ctx, func(ctx context.Context) error { return t.finishDelete(ctx, id) })
 	if errors.Is(err, errOtherOwner) {
 		return nil, err
 	}
@@ -49,9 +53,9 @@ func (t *Tier) DeleteHosted(ctx context.Context, id ids.SegmentID) error {
 	return t.finishDelete(ctx, id)
 }
 
-// tryNow starts recorded work, and waits a little for it. A pass retries what
-// fails.
-func (t *Tier) tryNow(ctx context.Context, work func(context.Context) error) (done bool, err error) {
+// startAndWait starts work whose intent is already recorded, and waits for it for a short timeout. If the
+// work fails, or the store is down, a background pass retries it.
+func (t *Tier) startAndWait(ctx context.Context, work func(context.Context) error) (done bool, err error) {
 	if t.options.Health.Down() {
 		t.Kick()
 		return false, nil
@@ -74,10 +78,10 @@ func (t *Tier) startDelete(ctx context.Context, id ids.SegmentID, hosted bool, a
 		return record, err
 	}
 	if record.Metadata == nil {
-		record = t.learn(ctx, id, hosted)
+		record = t.recordFromBucket(ctx, id, hosted)
 	}
 	if record.Hosted != hosted {
-		return record, errkind.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner)
+		return record, otherOwnerError(id)
 	}
 	if allow != nil {
 		err = allow(record.Metadata)
@@ -96,9 +100,9 @@ func (t *Tier) startDelete(ctx context.Context, id ids.SegmentID, hosted bool, a
 	return record, t.Catalog.Move(record)
 }
 
-// learn returns the record of a segment that is not indexed. Without a manifest
-// it has only the id, and the owner is checked when the delete is carried out.
-func (t *Tier) learn(ctx context.Context, id ids.SegmentID, hosted bool) metadata.Segment {
+// recordFromBucket builds the record of a segment that the metadata lacks. If the manifest cannot be read,
+// the record has only the id, and removeObjects checks later whether the segment is a hosted one.
+func (t *Tier) recordFromBucket(ctx context.Context, id ids.SegmentID, hosted bool) metadata.Segment {
 	if !t.options.Health.Down() {
 		ctx, cancel := context.WithTimeout(ctx, storeclient.ShortTimeout)
 		defer cancel()
@@ -122,17 +126,18 @@ func (t *Tier) finishDelete(ctx context.Context, id ids.SegmentID) error {
 	if err != nil || record.Metadata.GetState() != metadata.DeleteStarted {
 		return err
 	}
-	return t.carryOut(ctx, record)
+	return t.removeObjects(ctx, record)
 }
 
-// carryOut removes a segment from the bucket. The caller holds the segment's lock.
-func (t *Tier) carryOut(ctx context.Context, record metadata.Segment) (err error) {
+// removeObjects removes a segment from the bucket, and then its record. The caller holds the segment's
+// lock.
+func (t *Tier) removeObjects(ctx context.Context, record metadata.Segment) (err error) {
 	id, size := catalog.IDOf(record), record.Metadata.SegmentSizeInBytes
 	defer func() { t.Report(Attempt{Deleting, id, size, err}) }()
 	if size == 0 {
 		m, err := segment.ReadManifest(ctx, t.bucket, id)
 		if err == nil && catalog.RecordOf(m).Hosted != record.Hosted {
-			return errors.Join(t.Catalog.Forget(id), errkind.Precondition.Errorf("segment %s is hosted, and %w", id, errOtherOwner))
+			return errors.Join(t.Catalog.Forget(id), otherOwnerError(id))
 		} else if err != nil && !errkind.NotFound.Has(err) && !errkind.DataLoss.Has(err) {
 			return err
 		}
@@ -145,8 +150,8 @@ func (t *Tier) carryOut(ctx context.Context, record metadata.Segment) (err error
 	return t.Catalog.Forget(id)
 }
 
-// DeleteHandedIn is DeletePartition for a broker. It refuses a partition that is
-// only a hosted log, whose records must go with the log's state.
+// DeleteHandedIn is DeletePartition for a broker. It refuses a partition that is only a hosted log, because
+// that log's state must be deleted along with its segments.
 func (t *Tier) DeleteHandedIn(ctx context.Context, p ids.Partition, hostedHere bool) error {
 	handedIn, err := t.Catalog.Recorded(p, false)
 	if err != nil {
@@ -162,8 +167,8 @@ func (t *Tier) DeleteHandedIn(ctx context.Context, p ids.Partition, hostedHere b
 	return t.DeletePartition(ctx, p, false)
 }
 
-// DeletePartition deletes a partition's segments of one owner, known here or
-// not. It succeeds once the intent is durable.
+// DeletePartition deletes either a partition's hosted segments or those of a broker, including any that the
+// metadata lacks. It succeeds once the intent is durable.
 func (t *Tier) DeletePartition(ctx context.Context, p ids.Partition, hosted bool) error {
 	if err := t.Catalog.Writable(); err != nil {
 		return err
@@ -175,12 +180,13 @@ func (t *Tier) DeletePartition(ctx context.Context, p ids.Partition, hosted bool
 		return err
 	}
 	t.failures.forget(p)
-	_, _ = t.tryNow(ctx, func(ctx context.Context) error { return t.finishPartition(ctx, p, hosted) })
+	_, _ = t.startAndWait(ctx, func(ctx context.Context) error { return t.finishPartition(ctx, p, hosted) })
 	return nil
 }
 
-// eachRecord visits a partition's records by start offset until visit says no more.
-func (t *Tier) eachRecord(p ids.Partition, pageSize int, visit func([]metadata.Segment) (more bool, err error)) error {
+// eachPage passes a partition's records to visit in pages, by start offset, until visit returns false or
+// fails.
+func (t *Tier) eachPage(p ids.Partition, pageSize int, visit func([]metadata.Segment) (more bool, err error)) error {
 	query := metadata.Query{Topic: p.Topic, TopicID: p.TopicID.String(), Partition: &p.Number, Limit: pageSize}
 	for {
 		page, err := t.meta.List(query)
@@ -195,7 +201,7 @@ func (t *Tier) eachRecord(p ids.Partition, pageSize int, visit func([]metadata.S
 }
 
 func (t *Tier) startDeletes(ctx context.Context, p ids.Partition, hosted bool) error {
-	return t.eachRecord(p, 0, func(records []metadata.Segment) (bool, error) {
+	return t.eachPage(p, 0, func(records []metadata.Segment) (bool, error) {
 		return true, storeclient.InParallel(records, func(record metadata.Segment) (err error) {
 			if record.Hosted == hosted {
 				_, err = t.startDelete(ctx, catalog.IDOf(record), hosted, nil)
@@ -236,7 +242,7 @@ func (t *Tier) finishPartition(ctx context.Context, p ids.Partition, hosted bool
 
 // Trim deletes a hosted log's segments that end before its start offset.
 func (t *Tier) Trim(ctx context.Context, p ids.Partition, startOffset int64) error {
-	return t.eachRecord(p, storeclient.ParallelRequests, func(records []metadata.Segment) (bool, error) {
+	return t.eachPage(p, storeclient.ParallelRequests, func(records []metadata.Segment) (bool, error) {
 		more := len(records) > 0 && records[len(records)-1].Metadata.StartOffset < startOffset
 		return more, storeclient.InParallel(records, func(record metadata.Segment) error {
 			if !record.Hosted || record.Metadata.SegmentSizeInBytes == 0 || record.Metadata.EndOffset >= startOffset {
@@ -251,8 +257,8 @@ func (t *Tier) finishPending(ctx context.Context) error {
 	if t.options.ReadOnly {
 		return nil
 	}
-	doomed, err := t.meta.PartitionDeletes()
-	for _, key := range doomed {
+	deleting, err := t.meta.PartitionDeletes()
+	for _, key := range deleting {
 		err = errors.Join(err, t.finishPartition(ctx, catalog.PartitionOf(key), key.Hosted))
 	}
 	return errors.Join(err, t.finishRecords(ctx, metadata.Partition{}))

@@ -9,19 +9,18 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tiercel/tiercel/store"
-
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/store"
 )
 
 // Operation is something that a caller asks of the remote tier.
 type Operation int
 
-// The operations. Each fails and recovers apart from the others: Kafka follows
-// a failed copy with a delete, whose success must not hide the failure.
+// The operations. Failures are tracked for each separately, because Kafka follows a failed copy with a
+// delete, whose success must not hide the failure.
 const (
 	Copying Operation = iota
 	Reading
@@ -41,16 +40,16 @@ type Attempt struct {
 }
 
 const (
-	// failureLifetime ends a failure that is not repeated. A broker retries far
-	// sooner, unless it has lost the partition, which it never tells the sidecar.
+	// failureLifetime is how long a failure is reported if it does not recur. A broker retries far sooner,
+	// unless it no longer leads the partition, which it never tells the sidecar.
 	failureLifetime = time.Hour
 	// readLogInterval keeps a looping consumer from flooding the log.
 	readLogInterval    = 10 * time.Second
 	rememberedFailures = 10_000
 )
 
-// Report sends an attempt's outcome to the log, the metrics and the status. A
-// caller reports what fails before it reaches Copy or Delete, and every read.
+// Report sends an attempt's outcome to the log, the metrics and the status. Copy and Delete report their
+// own outcomes. Callers report every read, and any request that fails before it reaches Copy or Delete.
 func (t *Tier) Report(a Attempt) {
 	t.options.Observe(a)
 	if !errors.Is(a.Err, context.Canceled) {
@@ -58,15 +57,14 @@ func (t *Tier) Report(a Attempt) {
 	}
 }
 
-// Failure returns a partition's failures that have not been put right since, and
-// why one of its manifests is unreadable. For the zero partition, it returns
-// those of requests that named no valid partition.
+// Failure returns a partition's failures that no success has cleared since, and the error of any unreadable
+// manifest. For the zero partition, it returns the failures of requests that named no valid partition.
 func (t *Tier) Failure(p ids.Partition) error {
 	return errors.Join(t.failures.of(p), t.Catalog.Unreadable(p))
 }
 
-// Partitions adds the partitions that have only failed to those of the catalog.
-// Such a partition's topic id may be zero.
+// Partitions returns the catalog's partitions, and those that are known only from a failed request. The
+// topic id of the latter may be zero.
 func (t *Tier) Partitions(topic string) (map[ids.Partition]bool, error) {
 	found, err := t.Catalog.Partitions(topic)
 	if err != nil {
@@ -105,10 +103,10 @@ func (f *failures) note(a Attempt) {
 	defer f.mu.Unlock()
 	p := a.Segment.Partition
 	if a.Err == nil {
-		// A request that failed early may not have told its topic id, or anything.
+		// A request that failed early may be recorded without its topic id, or without any partition.
 		for _, key := range []ids.Partition{p, p.Name(), {}} {
 			if last, ok := f.byPartition.Peek(key); ok {
-				putRight(last, a)
+				clearFailures(last, a)
 			}
 		}
 		return
@@ -130,14 +128,14 @@ func (f *failures) note(a Attempt) {
 	last[a.Operation] = failure{a.Err, a.Segment.ID, now, logged}
 }
 
-// putRight drops the failures that a success shows to be over.
-func putRight(last *[operations]failure, success Attempt) {
+// clearFailures drops the failures that a success shows to be over.
+func clearFailures(last *[operations]failure, success Attempt) {
 	if success.Operation != Reading {
 		last[success.Operation].err = nil
 	}
 	read := &last[Reading]
 	switch sameSegment := read.segment == success.Segment.ID; {
-	// Other chunks of a damaged segment can be read, so that says nothing.
+	// A successful read does not clear damage, because a damaged segment's other chunks can still be read.
 	case errkind.DataLoss.Has(read.err) && success.Operation == Reading:
 	case sameSegment, read.segment.IsZero() && success.Operation == Reading, errors.Is(read.err, store.ErrUnavailable):
 		read.err = nil

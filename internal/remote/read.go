@@ -13,15 +13,15 @@ import (
 
 const rememberedDeletes = 10_000
 
-// ReportRead reports a read by segment id. Retention often deletes a segment just
-// as a broker reads it, so the first read after a delete here is no failure.
+// ReportRead reports a read by segment id. Retention often deletes a segment just as a broker reads it, so
+// the first "not found" after this sidecar has deleted a segment does not count as a failure.
 func (t *Tier) ReportRead(id ids.SegmentID, bytes int64, err error) {
 	if !errkind.NotFound.Has(err) || !t.deleted.Remove(id) {
 		t.Report(Attempt{Reading, id, bytes, err})
 	}
 }
 
-// Open returns a segment to read, whether or not it is indexed here.
+// Open returns a segment to read, whether or not the metadata has a record of it.
 func (t *Tier) Open(ctx context.Context, id ids.SegmentID) (*cache.Segment, error) {
 	if record, _ := t.Catalog.Record(id); record.Metadata.GetState() == metadata.DeleteStarted {
 		return nil, errkind.NotFound.Errorf("segment %s has been deleted", id)
@@ -29,8 +29,8 @@ func (t *Tier) Open(ctx context.Context, id ids.SegmentID) (*cache.Segment, erro
 	return t.cache.Open(ctx, id)
 }
 
-// Confirm checks in the bucket that a segment's three objects are there, and are
-// not about to be deleted. It returns the manifest if that can be read, even beside an error.
+// Confirm checks in the bucket that a segment's three objects are there, and are not about to be deleted.
+// If the manifest could be read, Confirm returns it even when it also returns an error.
 func (t *Tier) Confirm(ctx context.Context, id ids.SegmentID) (*segment.Manifest, error) {
 	m, err := segment.ReadManifest(ctx, t.bucket, id)
 	if err != nil {
@@ -50,13 +50,13 @@ func (t *Tier) Confirm(ctx context.Context, id ids.SegmentID) (*segment.Manifest
 	return m, m.CheckObjects(found)
 }
 
-// HasHandedIn reports whether a broker uses this store. It knows any broker whose
-// segments are recorded here, and asks the store briefly about one topic, unless that is "".
+// HasHandedIn reports whether the metadata has a partition of a broker. Unless topic is "", it first lists
+// that topic in the bucket, with a short timeout.
 func (t *Tier) HasHandedIn(ctx context.Context, topic string) bool {
 	if topic != "" {
 		ctx, cancel := context.WithTimeout(ctx, storeclient.ShortTimeout)
 		defer cancel()
-		_, _ = t.Catalog.List(ctx, metadata.Query{Topic: topic, Limit: 1}) // Without the store, what is recorded must do.
+		_, _ = t.Catalog.List(ctx, metadata.Query{Topic: topic, Limit: 1}) // On failure, use what is recorded.
 	}
 	partitions, _ := t.Partitions("")
 	for _, hosted := range partitions {

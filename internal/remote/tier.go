@@ -25,9 +25,9 @@ import (
 
 // Options are the arguments of New.
 type Options struct {
-	// Options is completed with its Writer.
+	// New fills in the Writer of these options.
 	catalog.Options
-	// Cache is completed with the bucket, the keyring and the log.
+	// New fills in Cache's bucket, keyring, log and Next.
 	Cache cache.Options
 	// CopyThreads is the most copies at once.
 	CopyThreads int
@@ -52,7 +52,8 @@ type Tier struct {
 	mu       sync.Mutex
 	copies   map[*Copy]struct{}
 	failures *failures
-	// deleted has the segments that were last deleted here, and not asked for since.
+	// deleted has the segments that this sidecar deleted most recently, and that nobody has tried to read
+	// since.
 	deleted *lru.Cache[ids.SegmentID, struct{}]
 }
 
@@ -65,7 +66,7 @@ func New(options Options) (*Tier, error) {
 	t.deleted, _ = lru.New[ids.SegmentID, struct{}](rememberedDeletes) // fails only for a size below 1
 	options.Writer = writer{t}
 	t.Catalog = catalog.New(options.Options)
-	// Copies hold their memory for long, so they leave half to reads.
+	// A copy holds its memory for a long time, so copies may take only half of it, and reads get the rest.
 	affordable := options.Cache.Budget.TransferBytes() / 2 / options.Uploader.MemoryBytes()
 	t.slots = semaphore.NewWeighted(max(min(int64(options.CopyThreads), affordable), 1))
 	newPass := func(name string, work func(context.Context) error) *background.Pass {
@@ -83,7 +84,7 @@ func New(options Options) (*Tier, error) {
 	return t, err
 }
 
-// writer is what the catalog sees of a tier.
+// writer adapts a Tier to catalog.Writer.
 type writer struct{ *Tier }
 
 func (w writer) Copying(id ids.SegmentID) bool  { return w.copying(id) }
@@ -110,12 +111,12 @@ type Status struct {
 	Rebuilding        bool
 	// ViewTime is when the last whole comparison of the metadata with the bucket began. It is zero before the first.
 	ViewTime time.Time
-	// RefreshErr is why the last background pass could not go on with that comparison.
+	// RefreshErr is why the last background pass could not continue that comparison, or write summaries.
 	RefreshErr error
 	Cache      cache.Stats
 }
 
-// Status makes no request.
+// Status returns the tier's state. It makes no request to the store.
 func (t *Tier) Status() Status {
 	return Status{
 		Err: t.options.Health.Err(), ConditionalWrites: t.Catalog.ConditionalWrites(), Rebuilding: !t.meta.Complete(),

@@ -38,9 +38,9 @@ type Options struct {
 	// Interval returns the time between background passes.
 	Interval func() time.Duration
 	Log      *slog.Logger
-	// AroundWrite, if set, makes each write to the metadata, so that tests can fail it.
+	// AroundWrite, if set, wraps each write to the metadata, so that tests can make it fail.
 	AroundWrite func(write func() error) error
-	// Writer is nil for a catalog beside which nothing is copied, cached or deleted.
+	// Writer is nil if the process copies, caches and deletes no segments, as in the repair tools.
 	Writer Writer
 }
 
@@ -117,7 +117,8 @@ func (c *Catalog) Ready(ctx context.Context) error {
 		c.checking = background.Start(c.work, func(ctx context.Context) (struct{}, error) {
 			conditional, err := c.options.Check(ctx)
 			c.conditional.Store(conditional)
-			if c.options.Health.Checked(err); err != nil {
+			c.options.Health.Checked(err)
+			if err != nil {
 				c.mu.Lock()
 				defer c.mu.Unlock()
 				c.checking = nil
@@ -142,7 +143,8 @@ func (c *Catalog) Writable() error {
 	return nil
 }
 
-// ReadyToWrite holds writes back until it is known how to make them conditional.
+// ReadyToWrite fails if the store is read-only. Otherwise it waits for the store's check, which finds out
+// whether writes can be conditional.
 func (c *Catalog) ReadyToWrite(ctx context.Context) error {
 	if err := c.Writable(); err != nil {
 		return err
@@ -150,11 +152,11 @@ func (c *Catalog) ReadyToWrite(ctx context.Context) error {
 	return c.Ready(ctx)
 }
 
-// ConditionalWrites reports whether the store's check found it to have them.
+// ConditionalWrites reports whether the store's check found that it supports conditional writes.
 func (c *Catalog) ConditionalWrites() bool { return c.conditional.Load() }
 
-// ViewTime returns when the last whole comparison of the metadata with the bucket
-// began, or the zero time. What others have stored or deleted since may be unknown.
+// ViewTime returns when the last complete comparison of the metadata with the bucket began, or the zero
+// time. The metadata may lack what other sidecars have stored or deleted since.
 func (c *Catalog) ViewTime() time.Time {
 	if started := c.viewTime.Load(); started != nil {
 		return *started

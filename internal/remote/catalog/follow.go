@@ -15,31 +15,35 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-// Readers that wait at a partition's end share one check of the bucket, which makes
-// one request at a time, whatever the partition's size. For a hosted log that is the
-// list of its states. Otherwise it is the next page of the partition's listing, and
-// for a large partition every second request asks whether its summary has changed.
+// Readers that wait at a partition's end share one periodic check of the bucket. Each check makes one
+// listing request, whatever the partition's size. For a hosted log, it lists the log's states. For a
+// broker's partition, it takes the next page of the partition's listing; if the partition is large, every
+// second check instead asks whether its summary has changed.
 
 const (
 	minFollowInterval = 1250 * time.Millisecond
 	maxFollowInterval = 10 * time.Second
-	// idleShare slows the check of a quiet partition: the interval is this part of the time since it last changed.
-	idleShare = 60
+	// A quiet partition is checked less often: the interval is the time since its last change, divided by
+	// idleDivisor.
+	idleDivisor = 60
 )
 
-// follower is the state of that check. Only the running step uses the fields after latest.
+// follower is the state of one partition's check. The catalog's mutex guards started, changed and latest.
+// Only the running followStep uses the other fields.
 type follower struct {
 	started, changed time.Time
 	latest           *background.Result[struct{}]
 
-	// rest has the requests that are left of one round of listings.
-	rest []func(context.Context) (done bool, _ error)
-	// listsNext is false if the next step may ask about the summary.
+	// listings has the listings that remain in the current round.
+	listings []func(context.Context) (done bool, _ error)
+	// listsNext alternates with each step. After a step that leaves it true, the next one lists the
+	// partition.
 	listsNext bool
 	summary   store.Object
 }
 
-// follow is catchUp for a reader that waits. It fails if the latest check did.
+// follow is catchUp for a reader that waits. It starts a check if one is due, and fails if the latest check
+// failed.
 func (c *Catalog) follow(ctx context.Context, name ids.Partition) (*LogState, error) {
 	if !c.WasListed(name) {
 		return c.catchUp(ctx, scopeOf(name), current)
@@ -54,7 +58,7 @@ func (c *Catalog) follow(ctx context.Context, name ids.Partition) (*LogState, er
 	if f.changed.Before(known.started) {
 		f.changed = known.started
 	}
-	interval := min(max(now.Sub(f.changed)/idleShare, minFollowInterval), maxFollowInterval)
+	interval := min(max(now.Sub(f.changed)/idleDivisor, minFollowInterval), maxFollowInterval)
 	due := now.Sub(f.started) >= interval && now.Sub(known.started) >= minFollowInterval
 	if due && (f.latest == nil || f.latest.Done()) {
 		f.started = now
@@ -77,7 +81,7 @@ func (c *Catalog) follow(ctx context.Context, name ids.Partition) (*LogState, er
 	return known.state, nil
 }
 
-// followStep fails with ErrConflict if the hosted log of that name has a new state.
+// followStep makes one check. It fails with ErrConflict if the hosted log of that name has a new state.
 func (c *Catalog) followStep(ctx context.Context, name ids.Partition, known *catchUp) error {
 	c.mu.Lock()
 	state, f := known.state, &known.follower
@@ -93,12 +97,13 @@ func (c *Catalog) followStep(ctx context.Context, name ids.Partition, known *cat
 	switch {
 	case f.listsNext && before.Segments >= minSummarySegments:
 		err = c.checkSummary(ctx, PartitionOf(before.Partition), f)
-	case len(f.rest) == 0:
-		f.rest, err = c.planListings(ctx, name, state)
+	case len(f.listings) == 0:
+		f.listings, err = c.planListings(ctx, name, state)
 	default:
 		var done bool
-		if done, err = f.rest[0](ctx); done {
-			f.rest = f.rest[1:]
+		done, err = f.listings[0](ctx)
+		if done {
+			f.listings = f.listings[1:]
 		}
 	}
 	if after, _ := c.largestOf(name); after.Bytes != before.Bytes {
@@ -109,7 +114,8 @@ func (c *Catalog) followStep(ctx context.Context, name ids.Partition, known *cat
 	return err
 }
 
-// largestOf returns the summary of the topic with that name that has the most segments in the partition.
+// largestOf returns the metadata's totals for a partition. If several topics have had its name, it takes
+// the one with the most segments.
 func (c *Catalog) largestOf(name ids.Partition) (*metadata.Summary, error) {
 	largest := new(metadata.Summary)
 	keys, err := c.meta.Partitions(name.Topic)
@@ -127,7 +133,8 @@ func (c *Catalog) largestOf(name ids.Partition) (*metadata.Summary, error) {
 	return largest, err
 }
 
-// planListings makes the first request of a round, and returns the others.
+// planListings starts a round: it lists the topic's directories, and returns the listings that remain to be
+// made.
 func (c *Catalog) planListings(
 	ctx context.Context, name ids.Partition, state *LogState,
 ) (requests []func(context.Context) (bool, error), _ error) {

@@ -20,20 +20,21 @@ func (c *Catalog) Get(ctx context.Context, id ids.SegmentID) (*pb.RemoteLogSegme
 	if known != nil && (known.State == metadata.DeleteStarted || c.options.Health.Down()) {
 		return known, nil
 	}
-	look := ctx
+	checkCtx := ctx
 	if known != nil {
 		var cancel context.CancelFunc
-		look, cancel = context.WithTimeout(ctx, storeclient.ShortTimeout)
+		checkCtx, cancel = context.WithTimeout(ctx, storeclient.ShortTimeout)
 		defer cancel()
 	}
-	err := c.WhenIdle(look, id, func(now metadata.Segment) (err error) {
-		record, err = c.index(look, id, now)
+	err := c.WhenIdle(checkCtx, id, func(now metadata.Segment) (err error) {
+		record, err = c.index(checkCtx, id, now)
 		return err
 	})
 	if err == nil && record.Metadata == nil {
-		// A copy or a delete has only just begun.
+		// The segment has no record yet, because a copy or a delete has only just begun.
 		var m *segment.Manifest
-		if m, err = segment.ReadManifest(ctx, c.bucket, id); err == nil {
+		m, err = segment.ReadManifest(ctx, c.bucket, id)
+		if err == nil {
 			record = RecordOf(m)
 		}
 	}
@@ -46,7 +47,8 @@ func (c *Catalog) Get(ctx context.Context, id ids.SegmentID) (*pb.RemoteLogSegme
 	return nil, err
 }
 
-// List returns a page of segments. Only the first page looks in the bucket.
+// List returns a page of segments. Only the first page checks the bucket, unless the metadata is being
+// rebuilt.
 func (c *Catalog) List(ctx context.Context, query metadata.Query) (metadata.Page, error) {
 	s, want := scope{topic: query.Topic}, recent
 	if query.Partition != nil {
@@ -65,7 +67,7 @@ func (c *Catalog) List(ctx context.Context, query metadata.Query) (metadata.Page
 	if err == nil && generation != c.meta.Generation() {
 		err = metadata.ErrDamaged
 	}
-	// A delete of a segment that was never seen has nothing to show.
+	// Leave out pending deletes of segments whose manifest was never read: their records have only an id.
 	page.Segments = slices.DeleteFunc(page.Segments, func(s metadata.Segment) bool {
 		return s.Metadata.State == metadata.DeleteStarted && s.Metadata.SegmentSizeInBytes == 0 && !s.ExactRange
 	})
@@ -112,7 +114,8 @@ func (c *Catalog) Describe(ctx context.Context, p ids.Partition) (Description, e
 	var summary *metadata.Summary
 	var err error
 	for _, want := range []freshness{recent, current} {
-		if summary, _, err = c.chooseCurrent(ctx, p, want); !errkind.NotFound.Has(err) {
+		summary, _, err = c.chooseCurrent(ctx, p, want)
+		if !errkind.NotFound.Has(err) {
 			break
 		}
 	}
@@ -133,8 +136,8 @@ func (c *Catalog) Recorded(p ids.Partition, hosted bool) (Description, error) {
 	return Description{summary, v}, err
 }
 
-// Partitions returns those of a topic, or for "" of all, that the metadata has
-// records of or that have an unreadable manifest. Each says whether it has hosted segments.
+// Partitions returns the partitions of a topic, or of all topics for "", that have records in the metadata
+// or an unreadable manifest. The value is true for a partition with hosted segments.
 func (c *Catalog) Partitions(topic string) (map[ids.Partition]bool, error) {
 	keys, err := c.meta.Partitions(topic)
 	if err != nil {

@@ -58,7 +58,7 @@ func (c *Catalog) Write(write func() error) error {
 	return write()
 }
 
-// Record returns a segment with nil Metadata if there is none.
+// Record returns a segment's record. Its Metadata is nil if there is none.
 func (c *Catalog) Record(id ids.SegmentID) (metadata.Segment, error) {
 	record, err := c.meta.Get(id.Proto())
 	if errors.Is(err, metadata.ErrNotFound) {
@@ -67,8 +67,8 @@ func (c *Catalog) Record(id ids.SegmentID) (metadata.Segment, error) {
 	return record, err
 }
 
-// Move takes a segment to the state in next by way of those that Kafka's state
-// machine puts between. The caller holds the segment's lock.
+// Move records a segment in the state that next has. It first records any state that Kafka's state machine
+// requires in between. The caller holds the segment's lock.
 func (c *Catalog) Move(next metadata.Segment) error {
 	id := IDOf(next)
 	old, err := c.Record(id)
@@ -100,7 +100,8 @@ func (c *Catalog) Move(next metadata.Segment) error {
 	return nil
 }
 
-// NoteNoTransactions records what a scan has found, so that the segment is not scanned again.
+// NoteNoTransactions records that a scan found no transactions in a segment, so that it is not scanned
+// again.
 func (c *Catalog) NoteNoTransactions(ctx context.Context, id ids.SegmentID) error {
 	return c.WhenIdle(ctx, id, func(record metadata.Segment) error {
 		if record.Metadata.GetState() != metadata.CopyFinished {
@@ -129,8 +130,8 @@ func (c *Catalog) noteUnreadable(id ids.SegmentID, err error) {
 	c.unreadable[id] = err
 }
 
-// Unreadable returns the error of a manifest of p that could not be indexed. While there
-// is one, nobody can tell that an offset does not exist. p's topic id may be zero.
+// Unreadable returns the error of a manifest of p that could not be indexed. While there is one, no offset
+// may be reported as absent, since that segment might hold it. p's topic id may be zero.
 func (c *Catalog) Unreadable(p ids.Partition) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

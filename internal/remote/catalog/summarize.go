@@ -27,8 +27,8 @@ const (
 	summaryCacheBytes = 32 << 20
 )
 
-// Changed has a partition's summary written soon. Call it after one of its segments
-// has been copied, and before the record of a deleted one is forgotten.
+// Changed schedules a write of a partition's summary. Call it after one of its segments has been copied,
+// and before the record of a deleted one is forgotten.
 func (c *Catalog) Changed(p ids.Partition, hosted bool) {
 	if known, err := c.meta.Summary(KeyOf(p, hosted)); err == nil && known.Records >= minSummarySegments {
 		c.summarizeSoon(p)
@@ -81,7 +81,7 @@ func (c *Catalog) writeSummaries(ctx context.Context) error {
 	return err
 }
 
-// flushSummaries is for shutdown, and gives the store little time.
+// flushSummaries writes the pending summaries at shutdown, with a short timeout.
 func (c *Catalog) flushSummaries() {
 	ctx, cancel := context.WithTimeout(context.Background(), storeclient.ShortTimeout)
 	defer cancel()
@@ -95,9 +95,9 @@ type summaryRead struct {
 	period    time.Time
 }
 
-// fromSummaries records the segments that the metadata lacks and their partition's
-// summary has, and returns the rest. forgotten is the count of forgotten records
-// from before the segments were listed.
+// fromSummaries fills in the records of listed segments from their partitions' summaries, and returns the
+// segments whose manifests must still be read. forgotten is the value of c.forgotten from before the
+// listing.
 func (c *Catalog) fromSummaries(ctx context.Context, listed []segment.Objects, forgotten int64) (rest []segment.Objects, _ error) {
 	for len(listed) > 0 {
 		p := listed[0].ID.Partition
@@ -107,7 +107,7 @@ func (c *Catalog) fromSummaries(ctx context.Context, listed []segment.Objects, f
 		}
 		left := listed[:count]
 		listed = listed[count:]
-		// The repair tools have no writer. They judge the manifests, so they read each one.
+		// The repair tools, which have no Writer, verify the manifests, so they must read each one.
 		if c.options.Writer != nil && len(left) >= minSummarySegments/4 {
 			entries, err := c.summaries.Get(ctx, summaryRead{p, time.Now().Truncate(summaryLifetime)},
 				func(ctx context.Context) (map[ids.ID]summaryEntry, error) { return c.readSummary(ctx, p) })
@@ -123,8 +123,8 @@ func (c *Catalog) fromSummaries(ctx context.Context, listed []segment.Objects, f
 	return rest, nil
 }
 
-// recordEntries makes one write of the metadata. The segments are in key order, so
-// two callers take their locks in the same order.
+// recordEntries records the listed segments that entries has, in one write of the metadata, and returns the
+// others. The segments are in key order, so two callers take their locks in the same order.
 func (c *Catalog) recordEntries(
 	ctx context.Context, listed []segment.Objects, entries map[ids.ID]summaryEntry, forgotten int64,
 ) (rest []segment.Objects, _ error) {
@@ -147,7 +147,8 @@ func (c *Catalog) recordEntries(
 			return nil, err
 		}
 	}
-	// A delete that has ended since the listing may have been of one of these.
+	// A delete has finished since the listing. It may have removed one of these segments, so read the
+	// manifests.
 	if c.forgotten.Load() != forgotten {
 		return listed, nil
 	} else if len(steps) == 0 {

@@ -23,7 +23,7 @@ import (
 // a reader checks each record against the manifest when it opens the segment. So a
 // summary that is missing, stale or damaged costs only time.
 
-// SummaryFormat is that of a partition's summary, before it is compressed with zstd.
+// SummaryFormat is the format of a partition's summary, before it is compressed with zstd.
 var SummaryFormat = envelope.Format{Name: "partition summary", Version: 1, MaxBytes: 16 << 20}
 
 const (
@@ -32,7 +32,7 @@ const (
 	summaryName   = "summary.json.zst"
 	// minSummarySegments is the fewest segments for which a summary is worth its requests.
 	minSummarySegments = 32
-	// maxSummaryBytes bounds the entries by estimate, and leaves room within the format's limit.
+	// maxSummaryBytes limits the estimated size of the entries, and leaves room within the format's limit.
 	maxSummaryBytes = 12 << 20
 )
 
@@ -86,7 +86,7 @@ func entryOf(s metadata.Segment) summaryEntry {
 	return e
 }
 
-// bytes is more than the entry's JSON takes.
+// bytes is an upper bound on the size of the entry's JSON.
 func (e summaryEntry) bytes() int { return 416 + 36*len(e.Epochs) + 2*len(e.CustomMetadata) }
 
 func (e summaryEntry) record(p ids.Partition) metadata.Segment {
@@ -150,8 +150,8 @@ func decodeSummary(key string, compressed []byte) (map[ids.ID]summaryEntry, erro
 	return entries, nil
 }
 
-// writeSummary replaces a partition's summary, or removes that of one with few segments.
-// A partition with more segments than fit leaves the rest to their manifests.
+// writeSummary replaces a partition's summary, or deletes it if the partition has few segments. Segments
+// that do not fit are left out, so readers get those from their manifests.
 func (c *Catalog) writeSummary(ctx context.Context, p ids.Partition) error {
 	var summary storedSummary
 	query := metadata.Query{Topic: p.Topic, TopicID: p.TopicID.String(), Partition: &p.Number}

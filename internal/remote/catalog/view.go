@@ -15,15 +15,17 @@ import (
 type View struct {
 	Partition ids.Partition
 	Hosted    bool
-	// History is the epochs that survived. Records of others are not in the log.
+	// History has the leader epochs that survived every change of leader. Records of other epochs are not
+	// in the log.
 	History ids.History
 	// Start is the first offset, and End the one after the last.
 	Start, End int64
-	// Compacted is true if offsets that no segment holds are no sign of loss.
+	// Compacted is true if compaction may have left offsets that no segment holds, so that a gap is not a
+	// loss.
 	Compacted bool
 }
 
-// Place is where a run of offsets lies.
+// Place is a range of offsets, and the segment from which to read it.
 type Place struct {
 	metadata.Segment
 	ID ids.SegmentID
@@ -54,8 +56,7 @@ func (c *Catalog) Seek(v View, offset int64) (place Place, ok bool, err error) {
 // ErrHole matches the error for an offset that is in a log's range, and in none of its segments.
 var ErrHole = errors.New("no segment")
 
-// Locate returns the place of an offset in the view's range. It looks in the
-// bucket before it reports a hole.
+// Locate returns the place of an offset in the view's range. It checks the bucket before it reports a hole.
 func (c *Catalog) Locate(ctx context.Context, v View, offset int64) (Place, error) {
 	place, ok, err := c.Seek(v, offset)
 	if err != nil || ok && place.From == offset {
@@ -64,7 +65,8 @@ func (c *Catalog) Locate(ctx context.Context, v View, offset int64) (Place, erro
 	if _, err := c.catchUp(ctx, scopeOf(v.Partition), current); err != nil {
 		return place, err
 	}
-	if place, ok, err = c.Seek(v, offset); err != nil || ok && place.From == offset {
+	place, ok, err = c.Seek(v, offset)
+	if err != nil || ok && place.From == offset {
 		return place, err
 	}
 	if err := c.Unreadable(v.Partition); err != nil {
@@ -88,8 +90,8 @@ func (c *Catalog) Locate(ctx context.Context, v View, offset int64) (Place, erro
 		ErrHole, v.Partition.Prefix(), offset, end-1, v.Partition, v.Start, v.End)
 }
 
-// View returns the log that the bucket holds of a partition, whose topic id may
-// be zero. With toEnd the view's ends are current, or the call fails.
+// View returns the log that the bucket holds of a partition, whose topic id may be zero. With toEnd, it
+// checks the bucket so that Start and End are current, and fails if it cannot.
 func (c *Catalog) View(ctx context.Context, p ids.Partition, toEnd bool) (View, error) {
 	if !toEnd {
 		if v, err := c.view(ctx, p, indexed); !errkind.NotFound.Has(err) && c.Unreadable(p) == nil {
@@ -160,8 +162,9 @@ func (c *Catalog) viewOf(summary *metadata.Summary) (View, error) {
 	return v, err
 }
 
-// survivors walks back from the newest epoch. Where no segment says which epoch
-// came before, it takes one that ends just there, or else the latest.
+// survivors returns the leader epochs that are part of the log, by walking back from the newest. Where no
+// segment names an epoch's predecessor, it takes an epoch that ends exactly where that one begins, or else
+// the latest earlier epoch.
 func survivors(epochs []metadata.Epoch) ids.History {
 	var history ids.History
 	at := len(epochs) - 1
@@ -169,16 +172,18 @@ func survivors(epochs []metadata.Epoch) ids.History {
 		at--
 	}
 	for at >= 0 {
-		now, latest, meeting := epochs[at], -1, -1
+		now, latest, adjacent := epochs[at], -1, -1
 		history = append(history, ids.EpochStart{Epoch: now.Epoch, Offset: now.StartOffset})
-		for i := at - 1; i >= 0 && meeting < 0; i-- {
+		for i := at - 1; i >= 0 && adjacent < 0; i-- {
 			if e := epochs[i]; e.StartOffset < now.StartOffset && (now.Before < 0 || e.Epoch <= now.Before) {
-				if latest = max(latest, i); e.Epoch == now.Before || e.HighestOffset+1 == now.StartOffset {
-					meeting = i
+				latest = max(latest, i)
+				if e.Epoch == now.Before || e.HighestOffset+1 == now.StartOffset {
+					adjacent = i
 				}
 			}
 		}
-		if at = meeting; meeting < 0 {
+		at = adjacent
+		if adjacent < 0 {
 			at = latest
 		}
 	}
@@ -186,12 +191,14 @@ func survivors(epochs []metadata.Epoch) ids.History {
 	return history
 }
 
-// choose picks among the topics that have had a partition's name.
+// choose returns the metadata's totals for a partition. Without a topic id, it picks among the topics that
+// have had the name, and fails if several of them have data.
 func (c *Catalog) choose(p ids.Partition, state *LogState) (*metadata.Summary, error) {
 	keys := []metadata.Partition{KeyOf(p, false), KeyOf(p, true)}
 	if p.TopicID.IsZero() {
 		var err error
-		if keys, err = c.meta.Partitions(p.Topic); err != nil {
+		keys, err = c.meta.Partitions(p.Topic)
+		if err != nil {
 			return nil, err
 		}
 	}
