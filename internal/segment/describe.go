@@ -17,8 +17,8 @@ import (
 // MaxCheckpointBytes is the largest leader-epoch checkpoint that is parsed.
 const MaxCheckpointBytes = 4 << 20
 
-// describe joins what the caller said with what the log showed, and returns a
-// manifest that lacks only the stored places, with the indexes to store.
+// describe checks the caller's metadata against the scan of the log, and combines them into a manifest. The
+// manifest does not yet say where anything is stored. describe also returns the indexes to store.
 func describe(id ids.SegmentID, src *Source, seen *scan) (*Manifest, []Index, error) {
 	given := src.Metadata
 	m := &Manifest{
@@ -53,7 +53,8 @@ func describe(id ids.SegmentID, src *Source, seen *scan) (*Manifest, []Index, er
 	aborts := findIndex(indexes, pb.IndexType_INDEX_TYPE_TRANSACTION)
 	m.TxnIdxEmpty = aborts == nil || aborts.Size() == 0
 	checkpoint := readCheckpoint(findIndex(indexes, pb.IndexType_INDEX_TYPE_LEADER_EPOCH))
-	if m.LeaderEpochs = ids.HistoryOf(given.SegmentLeaderEpochs); len(m.LeaderEpochs) == 0 {
+	m.LeaderEpochs = ids.HistoryOf(given.SegmentLeaderEpochs)
+	if len(m.LeaderEpochs) == 0 {
 		m.LeaderEpochs = m.inferEpochs(src, seen, checkpoint)
 	}
 	if err := CheckRange(m.StartOffset, m.EndOffset, m.LeaderEpochs); err != nil {
@@ -63,8 +64,8 @@ func describe(id ids.SegmentID, src *Source, seen *scan) (*Manifest, []Index, er
 	return m, indexes, nil
 }
 
-// describeOffsets accepts a range wider than the batches', as compaction leaves,
-// only with evidence: a false one would hide other segments from readers.
+// describeOffsets sets the manifest's range. Compaction can leave a range wider than the batches', but such
+// a range is accepted only with evidence, because a false one would hide other segments from readers.
 func (m *Manifest) describeOffsets(src *Source, seen *scan) error {
 	given := src.Metadata
 	next := src.nextOffset(seen.lastOffset)
@@ -88,9 +89,9 @@ func (m *Manifest) describeOffsets(src *Source, seen *scan) error {
 	return nil
 }
 
-// inferEpochs takes the epochs from the batches. Compaction may have removed an
-// epoch's first batches, or all of them, so the checkpoint comes first where it
-// agrees with the batches that are left.
+// inferEpochs returns the leader epochs of a segment whose caller gave none. They normally come from the
+// batches. Compaction may have removed an epoch's first batches, or all of them, so for a compacted segment
+// the checkpoint is preferred if it agrees with the batches that are left.
 func (m *Manifest) inferEpochs(src *Source, seen *scan, checkpoint ids.History) ids.History {
 	epochs := checkpoint.Within(m.StartOffset, m.EndOffset)
 	contradicts := func(e ids.EpochStart) bool {

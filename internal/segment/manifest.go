@@ -20,7 +20,8 @@ import (
 const (
 	MaxBytes        int64 = 1 << 40
 	MaxIndexesBytes int64 = 64 << 30
-	// ChunkBytes is the size of a chunk before coding, and the most a reader accepts.
+	// ChunkBytes is the size of a chunk before compression and encryption, and the most that a reader
+	// accepts.
 	ChunkBytes             = 1 << 20
 	pageChunks             = 1024
 	maxCustomMetadataBytes = 64 << 10
@@ -30,7 +31,7 @@ const (
 // Format covers the manifest and everything that it points to.
 var Format = envelope.Format{Name: "segment manifest", Version: 1, MaxBytes: 16 << 20}
 
-// Who may delete a segment.
+// The values of a manifest's Owner, which says who may delete the segment.
 const (
 	OwnerCaller = "caller"
 	OwnerHosted = "hosted"
@@ -68,7 +69,8 @@ type Manifest struct {
 	Empty bool `json:"empty,omitempty"`
 	// Transactions is nil if there were too many, or if an older release made the copy.
 	Transactions *txn.Summary `json:"transactions,omitempty"`
-	// Digest tells this content from another, however each is coded.
+	// Digest identifies the content, so that two copies can be compared even if they are compressed or
+	// encrypted differently.
 	Digest []byte `json:"digest"`
 
 	Layout
@@ -78,7 +80,7 @@ type Manifest struct {
 	Pages        []PageRef     `json:"pages"`
 }
 
-// Layout is how one copy of a segment is cut and coded.
+// Layout says how one copy of a segment is split into chunks, compressed and encrypted.
 type Layout struct {
 	// CopyID differs between two copies under one segment id.
 	CopyID      ids.ID           `json:"copy_id"`
@@ -88,8 +90,7 @@ type Layout struct {
 	Encryption  *keyring.Wrapped `json:"encryption,omitempty"`
 }
 
-// EpochEnd names the epoch that came before a segment's first, and the offset
-// at which it gave way.
+// EpochEnd names the leader epoch before a segment's first, and the offset at which that epoch ended.
 type EpochEnd struct {
 	Epoch  int32 `json:"epoch"`
 	Offset int64 `json:"end_offset"`
@@ -193,7 +194,7 @@ func (m *Manifest) CheckObjects(found Objects) error {
 	return nil
 }
 
-// check makes every number that a reader indexes or allocates by safe to use.
+// check validates every number that a reader uses as an index or as the size of an allocation.
 func (m *Manifest) check(id ids.SegmentID) error {
 	switch {
 	case m.SegmentID() != id:

@@ -15,7 +15,8 @@ import (
 type scan struct {
 	batches    batch.Scanner
 	chunkBytes int64
-	// marks are those of the chunks not yet taken; marked counts all ever made.
+	// marks has the marks of the chunks that take has not yet returned. marked counts every mark made so
+	// far.
 	marks  []Mark
 	marked int64
 
@@ -23,7 +24,7 @@ type scan struct {
 	maxTimestamp            int64
 	maxBatchBytes           int64
 	compacted               bool
-	// legacy is true if the first batch is one that states only its last offset.
+	// legacy is true if the first batch has magic 0 or 1, whose header gives only the last offset.
 	legacy bool
 	epochs ids.History
 	// content hashes the chunks' checksums.
@@ -34,7 +35,8 @@ type scan struct {
 	// chunk is being checked, and begins at chunkStart in the log.
 	chunk      []byte
 	chunkStart int64
-	// marker is a control batch, at markerStart, of whose records only markerBytes have been seen.
+	// marker is a control batch at position markerStart whose type is not yet known. markerBytes has what
+	// has been read of its records.
 	marker      *batch.Header
 	markerStart int64
 	markerBytes []byte
@@ -77,7 +79,8 @@ func (s *scan) onBatch(position int64, h batch.Header) error {
 	return nil
 }
 
-// readMarker takes what the chunk has of a control batch's first bytes, which may span two chunks.
+// readMarker collects a control batch's first bytes from the current chunk. They may continue in the next
+// one.
 func (s *scan) readMarker() {
 	wanted := min(s.marker.Size-batch.HeaderSize, txn.MarkerBytes)
 	rest := s.chunk[s.markerStart+batch.HeaderSize+int64(len(s.markerBytes))-s.chunkStart:]
@@ -103,7 +106,8 @@ func (s *scan) take(chunk []byte, crc uint32, last bool) (Mark, error) {
 		}
 	}
 	s.content.Write(binary.BigEndian.AppendUint32(nil, crc))
-	// A chunk is longer than a header, so the batch that runs into it is known.
+	// The mark exists: a chunk is longer than a header, so the header of any batch that runs into it has
+	// been read.
 	mark := s.marks[0]
 	s.marks = s.marks[1:]
 	return mark, nil

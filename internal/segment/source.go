@@ -30,8 +30,8 @@ type Source struct {
 	// Either File or Stream has the log.
 	File   io.ReaderAt
 	Stream io.Reader
-	// Unchanged, if set, is asked once the log has been read, and again before
-	// the data is made an object.
+	// Unchanged, if set, fails if the source has been modified. It is called once the log has been read,
+	// and again before the segment is published.
 	Unchanged func() error
 	// BaseOffset is the offset in the file's name, if it has one.
 	BaseOffset *int64
@@ -41,10 +41,10 @@ type Source struct {
 	// NextOffset, if set, returns the base offset of the segment after this one, or 0
 	// if that is unknown. It is told the last offset that a batch covers.
 	NextOffset func(lastOffset int64) int64
-	// LeaderEpoch is that of an empty segment whose metadata and indexes name none.
+	// LeaderEpoch is used for an empty segment whose metadata and indexes name no epoch.
 	LeaderEpoch int32
 
-	// empty is true if File holds a stand-in for a log file with no bytes.
+	// empty is true if File holds a placeholder for a log file with no bytes.
 	empty bool
 }
 
@@ -70,7 +70,8 @@ func (s *Source) Check() (ids.SegmentID, error) {
 		if findIndex(s.Indexes[:i], index.Type) != nil {
 			return id, errkind.Invalid.Errorf("indexes: %v is given twice", index.Type)
 		}
-		if total += index.Data.Size(); total > MaxIndexesBytes {
+		total += index.Data.Size()
+		if total > MaxIndexesBytes {
 			return id, errkind.Invalid.Errorf("indexes: the limit is %d bytes in all", MaxIndexesBytes)
 		}
 	}
@@ -92,9 +93,9 @@ func (s *Source) nextOffset(lastOffset int64) int64 {
 	return s.NextOffset(lastOffset)
 }
 
-// standIn returns what is stored for a log file with no bytes: a batch with no
-// records, at the last offset of the segment's range.
-func (s *Source) standIn() (*Source, error) {
+// placeholder returns the source to store for a log file with no bytes: one batch with no records, at the
+// last offset of the segment's range.
+func (s *Source) placeholder() (*Source, error) {
 	if s.Stream != nil {
 		if n, err := io.ReadFull(s.Stream, make([]byte, 1)); n > 0 {
 			return nil, errkind.Invalid.Errorf("segment_size_in_bytes is 0, but %s has more", s.Name)
@@ -106,7 +107,8 @@ func (s *Source) standIn() (*Source, error) {
 	switch next := s.nextOffset(m.StartOffset - 1); {
 	case next > m.StartOffset:
 		m.EndOffset = next - 1
-	// An end_offset of 0 looks like none. A caller who names the epochs has also given the range.
+	// An end_offset of 0 looks the same as a missing one. It is believed only if the caller also gave the
+	// epochs.
 	case m.EndOffset == 0 && (m.StartOffset > 0 || len(m.SegmentLeaderEpochs) == 0):
 		return nil, errkind.Invalid.Errorf(
 			"segment_size_in_bytes is 0, and nothing says which offsets %s covers: give its end_offset", s.Name)

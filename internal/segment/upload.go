@@ -5,8 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"io"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
@@ -27,7 +25,8 @@ type Uploader struct {
 	Concurrency int
 	SpoolDir    string
 	Quota       *limit.Quota
-	// ID, if set, stays the same across restarts, and no two processes have it at once.
+	// ID, if set, identifies this process's clean-up markers. It must stay the same across restarts, and no
+	// two processes may have it at once.
 	ID ids.ID
 	// ChunkBytes and PageChunks are left at zero, except to test with little data.
 	ChunkBytes, PageChunks int64
@@ -39,16 +38,16 @@ type Attempt struct {
 	// Finished is true if a copy under this id is known to have succeeded, so
 	// that its objects need not be read again.
 	Finished bool
-	// Sent is told of bytes of the log that the store has, from any goroutine.
+	// Sent is called, from any goroutine, with each amount of the log that has reached the store.
 	Sent func(bytes int64)
 }
 
-// ErrAgain is wrapped by failures that a new attempt gets past at once.
+// ErrAgain is wrapped by failures after which an immediate new attempt can succeed.
 var ErrAgain = errors.New("the copy must start again")
 
 var errStale = errors.New("the source differs from the parts sent earlier")
 
-// MemoryBytes is about the most that one upload holds.
+// MemoryBytes is roughly the most memory that one upload holds.
 func (up Uploader) MemoryBytes() int64 {
 	if up.Compression == CompressionZstd || up.Keyring != nil {
 		return 4 * ChunkBytes
@@ -63,20 +62,21 @@ type upload struct {
 	src      *Source
 	progress *progress
 	codec    codec
-	// found is what the bucket held at the start, if that was looked at.
+	// found is what the bucket held at the start. It is empty if the upload did not list the segment.
 	found Objects
 	seen  *scan
 }
 
-// Upload stores a segment, or finds it stored with the same content. It goes on
-// from the parts that the journal and the store still have.
+// Upload stores a segment, or succeeds if it is already stored with the same content. It resumes from the
+// parts that the journal and the store still have.
 func (up Uploader) Upload(ctx context.Context, src *Source, attempt Attempt) (*Manifest, error) {
 	id, err := src.Check()
 	if err != nil {
 		return nil, err
 	}
 	if src.Metadata.SegmentSizeInBytes == 0 {
-		if src, err = src.standIn(); err != nil {
+		src, err = src.placeholder()
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -98,24 +98,25 @@ func (u *upload) run(ctx context.Context) (*Manifest, error) {
 	if err := u.loadPlan(); err != nil {
 		return nil, err
 	}
-	// A small segment is quicker to send than to ask about.
+	// Check first what is already stored, except for a new small segment, which is quicker to just send.
 	if u.Finished || u.progress.resumed || u.src.Metadata.SegmentSizeInBytes > u.PartBytes {
 		var err error
-		if u.found, err = List(ctx, u.Bucket, u.id); err != nil {
+		u.found, err = List(ctx, u.Bucket, u.id)
+		if err != nil {
 			return nil, err
 		}
 		if u.found.blocksCopy() {
 			return nil, u.blocked(ctx, u.found)
 		}
 		if u.found.Published() {
-			return u.adopt(ctx)
+			return u.acceptExisting(ctx)
 		}
 	}
 	u.Finished = false
 	m, err := u.write(ctx)
 	if errors.Is(err, store.ErrExists) || errkind.Exists.Has(err) {
-		if m, adoptErr := u.adopt(ctx); !errkind.Exists.Has(err) || !errors.Is(adoptErr, store.ErrNotFound) {
-			return m, adoptErr
+		if m, existingErr := u.acceptExisting(ctx); !errkind.Exists.Has(err) || !errors.Is(existingErr, store.ErrNotFound) {
+			return m, existingErr
 		}
 	}
 	if err != nil {
@@ -145,7 +146,8 @@ func (u *upload) loadPlan() (err error) {
 			ChunkBytes: cmp.Or(u.ChunkBytes, ChunkBytes), PageChunks: cmp.Or(u.PageChunks, pageChunks),
 		}}
 		if u.Keyring != nil {
-			if p.Layout.Encryption, err = u.Keyring.NewKey(u.id.Dir()); err != nil {
+			p.Layout.Encryption, err = u.Keyring.NewKey(u.id.Dir())
+			if err != nil {
 				return err
 			}
 		}
@@ -175,7 +177,7 @@ func (u *upload) startAgain(ctx context.Context, cause error) error {
 }
 
 func (u *upload) blocked(ctx context.Context, found Objects) error {
-	// Our own marker is that of work which has ended, since work on a segment takes turns.
+	// A marker of our own was left by interrupted work, since the caller holds the segment's lock.
 	if u.Marked(found) {
 		if err := u.Unmark(ctx, u.id); err != nil {
 			return err
@@ -192,131 +194,8 @@ func (u *upload) sourceUnchanged() error {
 	return u.src.Unchanged()
 }
 
-// readLog makes the one pass over the log, giving each checked chunk to each.
-func (u *upload) readLog(ctx context.Context, chunkBytes int64, each func(chunk []byte, crc uint32, mark Mark) error) error {
-	size, log := u.src.Metadata.SegmentSizeInBytes, u.src.Stream
-	if log == nil {
-		log = io.NewSectionReader(u.src.File, 0, size)
-	}
-	buffer := NewBuffer()
-	defer buffer.Free()
-	seen := newScan(chunkBytes)
-	for position := int64(0); position < size; position += chunkBytes {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		chunk := buffer[:min(chunkBytes, size-position)]
-		if n, err := io.ReadFull(log, chunk); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-			return errkind.Invalid.Errorf("segment_size_in_bytes is %d, but %s has %d bytes", size, u.src.Name, position+int64(n))
-		} else if err != nil {
-			return err
-		}
-		crc := checksum(chunk)
-		mark, err := seen.take(chunk, crc, position+chunkBytes >= size)
-		if err != nil {
-			return errkind.DataLoss.Errorf("%s is damaged: %w", u.src.Name, err)
-		}
-		if err := each(chunk, crc, mark); err != nil {
-			return err
-		}
-	}
-	if n, err := io.ReadFull(log, buffer[:1]); n > 0 {
-		return errkind.Invalid.Errorf("segment_size_in_bytes is %d, but %s has more", size, u.src.Name)
-	} else if !errors.Is(err, io.EOF) {
-		return err
-	}
-	u.seen = seen
-	return u.sourceUnchanged()
-}
-
-// write stores the data, the indexes and the manifest, in that order.
-func (u *upload) write(ctx context.Context) (*Manifest, error) {
-	layout := u.progress.plan.Layout
-	data, err := u.newObject(ctx, DataName, u.src.Metadata.SegmentSizeInBytes)
-	if err != nil {
-		return nil, err
-	}
-	defer data.close()
-	if data.sent = u.Sent; u.codec.plain() {
-		data.file = u.src.File
-	}
-	table := NewSpool(u.SpoolDir)
-	defer table.Close()
-	err = u.readLog(ctx, layout.ChunkBytes, func(chunk []byte, crc uint32, mark Mark) error {
-		block, err := data.add(chunk, crc)
-		if err == nil {
-			_, err = table.Write(appendEntry(make(Page, 0, EntryBytes), block, mark))
-		}
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	m, indexes, err := describe(u.id, u.src, u.seen)
-	if err != nil {
-		return nil, err
-	}
-	m.Layout, m.DataBytes, m.Digest = layout, data.size, u.codec.digest(u.seen.content.Sum(nil))
-	if err := data.commit(ctx); err != nil {
-		return nil, err
-	}
-	if err := u.writeIndexes(ctx, m, indexes, table.Content()); err != nil {
-		return nil, err
-	}
-	if err := u.sourceUnchanged(); err != nil {
-		return nil, err
-	}
-	return m, Format.Put(ctx, u.Bucket, u.id.Dir()+ManifestName, m)
-}
-
-// writeIndexes stores the indexes and then the chunk table, and notes their
-// places in m.
-func (u *upload) writeIndexes(ctx context.Context, m *Manifest, indexes []Index, table *io.SectionReader) error {
-	total := table.Size()
-	for _, index := range indexes {
-		total += index.Data.Size()
-	}
-	object, err := u.newObject(ctx, IndexesName, total)
-	if err != nil {
-		return err
-	}
-	defer object.close()
-	buffer := NewBuffer()
-	defer buffer.Free()
-	addAll := func(content *io.SectionReader, step int64, each func(Block, []byte)) error {
-		for position := int64(0); position < content.Size(); position += step {
-			chunk := buffer[:min(step, content.Size()-position)]
-			if n, err := content.ReadAt(chunk, position); n < len(chunk) {
-				return fmt.Errorf("reading an index of %s: %w", u.src.Name, err)
-			}
-			block, err := object.add(chunk, checksum(chunk))
-			if err != nil {
-				return err
-			}
-			each(block, chunk)
-		}
-		return nil
-	}
-	for _, index := range indexes {
-		stored := StoredIndex{Type: IndexNames[index.Type], Size: index.Data.Size()}
-		if err := addAll(index.Data, m.ChunkBytes, func(b Block, _ []byte) { stored.Blocks = append(stored.Blocks, b) }); err != nil {
-			return err
-		}
-		m.Indexes = append(m.Indexes, stored)
-	}
-	err = addAll(table, m.PageChunks*EntryBytes, func(b Block, page []byte) {
-		first := Page(page).mark(0)
-		m.Pages = append(m.Pages, PageRef{b, first.NextOffset, first.MaxTimestampBefore})
-	})
-	if err != nil {
-		return err
-	}
-	m.IndexesBytes = object.size
-	return object.commit(ctx)
-}
-
-// adopt succeeds if the published segment has the source's content.
-func (u *upload) adopt(ctx context.Context) (*Manifest, error) {
+// acceptExisting succeeds if the segment that is already published has the same content as the source.
+func (u *upload) acceptExisting(ctx context.Context) (*Manifest, error) {
 	m, err := ReadManifest(ctx, u.Bucket, u.id)
 	if errkind.NotFound.Has(err) {
 		return nil, store.ErrNotFound
@@ -354,7 +233,7 @@ func (u *upload) adopt(ctx context.Context) (*Manifest, error) {
 	return m, u.confirm(ctx, m)
 }
 
-// confirm looks for signs that a delete or gc has crossed the copy.
+// confirm lists the segment, and fails if a delete or gc has overlapped the copy.
 func (u *upload) confirm(ctx context.Context, m *Manifest) error {
 	found, err := List(ctx, u.Bucket, u.id)
 	if err != nil {
