@@ -96,7 +96,7 @@ func (o *consumeOptions) run(ctx context.Context, cmd *cobra.Command, out *bufio
 	return nil
 }
 
-// open fixes the range to read, and the topic id. It also returns the log's end.
+// open decides the range to read and the topic id, and returns a cursor and the end offset of the log.
 func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor, int64, error) {
 	if err := o.ping(ctx); err != nil {
 		return nil, 0, err
@@ -117,7 +117,8 @@ func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor,
 	if o.follow && status.Code(err) == codes.NotFound {
 		note(cmd, "%s does not exist yet; waiting for it", o.partition)
 		for status.Code(err) == codes.NotFound {
-			if err = pause(ctx, time.Second); err == nil {
+			err = pause(ctx, time.Second)
+			if err == nil {
 				err = o.retry(ctx, list)
 			}
 		}
@@ -150,7 +151,7 @@ type valuePrinter struct {
 	left   int64
 }
 
-// print writes the batch's values at offsets from on.
+// print writes the values of a batch's records, except those before the offset from.
 func (p *valuePrinter) print(whole []byte, from int64) error {
 	for record, err := range batch.Records(whole) {
 		if err != nil {
@@ -162,11 +163,12 @@ func (p *valuePrinter) print(whole []byte, from int64) error {
 		if p.escape {
 			record.Value = []byte(printable(string(record.Value)))
 		}
-		_, _ = p.out.Write(record.Value) // the error is sticky
+		_, _ = p.out.Write(record.Value) // WriteByte returns any error again.
 		if err := p.out.WriteByte('\n'); err != nil {
 			return err
 		}
-		if p.left--; p.left == 0 {
+		p.left--
+		if p.left == 0 {
 			break
 		}
 	}

@@ -25,8 +25,8 @@ const (
 	endless = math.MaxInt64
 )
 
-// cursor reads a partition batch by batch. It takes in each reply whole, so a
-// slow reader never stalls a stream.
+// cursor reads a partition batch by batch. It receives each reply in full before returning any of it, so
+// that a slow consumer of its output never stalls a gRPC stream.
 type cursor struct {
 	*client
 	partition   partitionFlags
@@ -91,7 +91,7 @@ func (c *cursor) fetch(ctx context.Context) error {
 	whole, end := wholeBatches(c.buffer)
 	switch {
 	case end > c.offset:
-		// What came before a failure is good. The next fetch meets it again.
+		// The batches before a failure are good. The next fetch will report the failure again.
 		c.unread = whole
 	case err != nil:
 		return err

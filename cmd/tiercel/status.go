@@ -48,7 +48,7 @@ func newStatusCommand() *cobra.Command {
 
 const copyQuotaKey = "remote.log.manager.copy.max.bytes.per.second"
 
-// status returns the first page, with the partitions of all.
+// status fetches every page, and returns the first with the partitions of all pages.
 func (c *client) status(ctx context.Context, topic string) (all *pb.GetStatusResponse, err error) {
 	err = eachPage(func(token string) (string, error) {
 		page, err := c.admin.GetStatus(ctx, &pb.GetStatusRequest{Topic: topic, PageToken: token})

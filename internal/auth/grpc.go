@@ -15,7 +15,7 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// needs has the operation that each method is. One that is missing is denied to all.
+// needs has the right that each method requires. A method that is not listed is denied to everyone.
 var needs = map[string]Operation{
 	grpc_health_v1.Health_Check_FullMethodName: open,
 	grpc_health_v1.Health_List_FullMethodName:  open,
@@ -70,8 +70,8 @@ func FromContext(ctx context.Context) Rights {
 	return everything
 }
 
-// CheckTopic fails unless a call's client may do what the call does to a topic. The
-// interceptors have checked the topics that its request names.
+// CheckTopic fails unless the client has the right that its call requires for a topic. It is for topics
+// that a handler discovers: the interceptors have already checked those that the request names.
 func CheckTopic(ctx context.Context, topic string) error {
 	c, ok := ctx.Value(callKey{}).(*guardedCall)
 	if !ok || c.rights.Topic(c.operation, topic) {
@@ -104,7 +104,8 @@ func (g *Guard) authorize(ctx context.Context, method string) (*guardedCall, err
 	client, _ := peer.FromContext(ctx)
 	info, _ := client.AuthInfo.(credentials.TLSInfo)
 	var err error
-	switch c.rights, err = g.RightsOf(&info.State); {
+	c.rights, err = g.RightsOf(&info.State)
+	switch {
 	case err != nil:
 		return nil, c.deny(codes.Unauthenticated, "%v", err)
 	case !known:
@@ -165,7 +166,7 @@ func (c *guardedCall) checkTopics(request any) error {
 	return nil
 }
 
-// topicsOf returns "" for a request that is about no one topic.
+// topicsOf returns the topics that a request names, with "" for a request that is not about one topic.
 func topicsOf(request any) (topics []string) {
 	switch r := request.(type) {
 	case interface{ GetTopic() string }:
@@ -175,7 +176,8 @@ func topicsOf(request any) (topics []string) {
 	case interface {
 		GetMetadata() *pb.RemoteLogSegmentMetadata
 	}:
-		// A copy by path may leave its topic to the directory, which its handler checks.
+		// A copy by path may omit its topic, which then comes from the directory. Its handler checks that
+		// topic.
 		if topic := r.GetMetadata().GetRemoteLogSegmentId().GetTopic(); topic != "" {
 			return []string{topic}
 		}

@@ -42,7 +42,8 @@ func New(c config.Config, log *slog.Logger) (*Guard, error) {
 	g := &Guard{log: log, denials: rate.Sometimes{First: 10, Interval: time.Second}}
 	if c.TLS.CertFile != "" {
 		var err error
-		if g.certificates, err = loadCertificates(c.TLS, log); err != nil {
+		g.certificates, err = loadCertificates(c.TLS, log)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -57,7 +58,8 @@ func New(c config.Config, log *slog.Logger) (*Guard, error) {
 	return g, err
 }
 
-// isLocal trusts no name but localhost, since others may resolve anywhere.
+// isLocal reports whether only this machine can reach an address. It trusts no host name but localhost,
+// since others may resolve anywhere.
 func isLocal(listen string) bool {
 	if strings.HasPrefix(listen, "unix://") {
 		return true
@@ -75,7 +77,7 @@ func (g *Guard) TLSConfig() *tls.Config {
 	return g.certificates.serverConfig()
 }
 
-// LogDenial logs that a client was refused, unless many have just been.
+// LogDenial logs that a client was refused: the first ten times, and then at most once a second.
 func (g *Guard) LogDenial(client net.Addr, reason string) {
 	g.denials.Do(func() { g.log.Warn("denied a call", "client", client.String(), "reason", reason) })
 }

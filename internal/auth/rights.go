@@ -41,8 +41,8 @@ var (
 	everything = Rights{most: Admin, topics: unlimited, groups: unlimited}
 )
 
-// Topic reports whether the client may do something to a topic. Only a client that
-// is limited to no prefix has rights to "", which so stands for every topic.
+// Topic reports whether the client may do something to a topic. The name "" stands for every topic, since
+// only a client that is not limited by prefix has rights to it.
 func (r Rights) Topic(o Operation, name string) bool { return r.allows(o, r.topics, name) }
 
 // Group reports whether the client may do something to a consumer group.
@@ -106,8 +106,8 @@ func (g *Guard) RightsOf(state *tls.ConnectionState) (Rights, error) {
 	return r, nil
 }
 
-// prefixesOf limits a certificate if any of its identities is limited. Otherwise a
-// second name in it, or a right that is given to anyone, would lift the limit.
+// prefixesOf returns the prefixes to which a certificate is limited. It is limited if any of its identities
+// is. Otherwise a second identity in it, or a right that is given to everyone, would lift the limit.
 func prefixesOf(byIdentity map[string][]string, names []string) (prefixes []string) {
 	for _, name := range names {
 		prefixes = append(prefixes, byIdentity[name]...)

@@ -18,8 +18,8 @@ import (
 	"github.com/tiercel/tiercel/internal/config"
 )
 
-// certificates is the server's TLS files. It reads them at each handshake,
-// which costs far less than the handshake, and misses no way of replacing them.
+// certificates holds the server's TLS files. It reads them again at each handshake, which costs far less
+// than the handshake, and works however the files are replaced.
 type certificates struct {
 	files config.TLS
 	log   *slog.Logger
@@ -40,8 +40,8 @@ func (c *certificates) serverConfig() *tls.Config {
 	return &tls.Config{MinVersion: tls.VersionTLS12, GetConfigForClient: c.current}
 }
 
-// current keeps the last good files while the new ones are unusable, as they
-// are between the writes of a certificate and its key.
+// current returns the TLS settings for a new connection. It keeps the last good files while the new ones
+// are unusable, as they are between the writes of a certificate and its key.
 func (c *certificates) current(*tls.ClientHelloInfo) (*tls.Config, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -68,12 +68,13 @@ func (c *certificates) reload() (changed bool, err error) {
 	if err != nil {
 		return false, fmt.Errorf("tls.cert.file=%s with tls.key.file=%s: %w", c.files.CertFile, c.files.KeyFile, err)
 	}
-	// Without tickets, every new connection is checked against today's files.
+	// Without session tickets, every new connection is checked against the current files.
 	next := &tls.Config{MinVersion: tls.VersionTLS12, Certificates: pair, SessionTicketsDisabled: true}
 	if c.files.ClientCAFile != "" {
 		// The policy refuses a client with no certificate, except for health checks.
 		next.ClientAuth = tls.VerifyClientCertIfGiven
-		if next.ClientCAs, err = authorities(ca); err != nil {
+		next.ClientCAs, err = authorities(ca)
+		if err != nil {
 			return false, fmt.Errorf("tls.client.ca.file=%s: %w", c.files.ClientCAFile, err)
 		}
 	}
@@ -96,7 +97,8 @@ func ClientTLS(files ClientFiles) (*tls.Config, error) {
 		if err != nil {
 			return nil, err
 		}
-		if c.RootCAs, err = authorities(ca); err != nil {
+		c.RootCAs, err = authorities(ca)
+		if err != nil {
 			return nil, fmt.Errorf("the CA file %s: %w", files.CAFile, err)
 		}
 	}

@@ -44,8 +44,8 @@ func (s adminService) DescribeConfigs(ctx context.Context, request *pb.DescribeC
 	return reply, nil
 }
 
-// storedOverrides returns those of a topic that is hosted only elsewhere, which
-// adopting it would bring here, if the store answers soon.
+// storedOverrides returns the settings that the bucket has for a topic that is hosted only by other
+// sidecars. Adopting the topic would apply them here. It waits only briefly for the store.
 func (s adminService) storedOverrides(ctx context.Context, topic string) map[string]string {
 	if topic == "" || s.Tier.Status().Err != nil || s.hostsTopic(topic) {
 		return nil
@@ -73,7 +73,8 @@ func (s adminService) AlterConfigs(ctx context.Context, request *pb.AlterConfigs
 	return &pb.AlterConfigsResponse{Warnings: warnings}, err
 }
 
-// missesBrokerTopics reports whether a change of topic settings may be meant for a broker's topic.
+// missesBrokerTopics reports whether a change of topic settings may be meant for a broker's topic, on which
+// it would have no effect.
 func (s adminService) missesBrokerTopics(ctx context.Context, request *pb.AlterConfigsRequest) bool {
 	keys := slices.Collect(maps.Keys(request.Set))
 	switch {

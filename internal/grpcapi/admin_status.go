@@ -40,7 +40,7 @@ func (s adminService) GetStatus(ctx context.Context, request *pb.GetStatusReques
 	}
 	visible := readable(ctx)
 	reply.KafkaListener = s.kafkaStatus(visible(""))
-	// These errors can name any topic.
+	// These errors can name any topic, so only a client that may read every topic sees them.
 	if visible("") {
 		reply.UnattributedError = errorText(s.Tier.Failure(ids.Partition{}))
 	} else {

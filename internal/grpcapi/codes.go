@@ -30,8 +30,8 @@ var codesByKind = map[errkind.Kind]codes.Code{
 	errkind.Internal:     codes.Internal,
 }
 
-// codesByCause is in order, since an error may have several causes. No error of
-// the store's is "not found": only the code that asked knows what its absence means.
+// codesByCause is searched in order, since an error may have several causes. No error from the store maps
+// to NotFound, because only the code that asked for an object knows what its absence means.
 var codesByCause = []struct {
 	code   codes.Code
 	causes []error
@@ -72,7 +72,7 @@ func codeOf(err error) codes.Code {
 	return codes.Internal
 }
 
-// errorText is one line that a protobuf string can hold, or "" for nil.
+// errorText returns an error as one line of valid UTF-8, as a protobuf string requires, or "" for nil.
 func errorText(err error) string {
 	if err == nil {
 		return ""

@@ -11,8 +11,9 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// A broker retries for ever, and tells nobody but its own log. So every failure of
-// these methods is reported, even of a call that is refused before its handler runs.
+// reportedMethods are the copies and reads. A broker retries them forever, and shows their failures only in
+// its own log. So the sidecar reports every failure, even of a call that is refused before its handler
+// runs.
 var reportedMethods = map[string]remote.Operation{
 	pb.SegmentService_CopySegment_FullMethodName:   remote.Copying,
 	pb.SegmentService_UploadSegment_FullMethodName: remote.Copying,
@@ -40,7 +41,7 @@ func segmentCallOf(ctx context.Context) *segmentCall {
 	return ctx.Value(segmentCallKey{}).(*segmentCall)
 }
 
-// name keeps as much of an id as is valid.
+// name records the valid parts of a segment's id, for the report of a failure.
 func (c *segmentCall) name(id *pb.RemoteLogSegmentId) {
 	if p, err := parsePartition(id); err == nil {
 		c.id.Partition = p

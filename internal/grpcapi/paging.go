@@ -24,8 +24,8 @@ type pagedRequest interface {
 	GetPageToken() string
 }
 
-// encodeToken returns "" for no position. Its checksum catches a mistyped token,
-// which would otherwise skip entries unnoticed.
+// encodeToken returns the page token for a position, or "" for no position. The token has a checksum,
+// because a mistyped one would otherwise skip entries unnoticed.
 func encodeToken(listing byte, position []byte) string {
 	if position == nil {
 		return ""

@@ -117,8 +117,8 @@ func (s segmentService) UploadSegment(stream pb.SegmentService_UploadSegmentServ
 	return stream.SendAndClose(&pb.UploadSegmentResponse{Metadata: m})
 }
 
-// incoming reads an upload. gRPC's Recv has no timeout, so a goroutine makes the
-// calls, and ends with the stream.
+// incoming reads an upload's stream. gRPC's Recv has no timeout, so a goroutine calls it, and ends with the
+// stream.
 type incoming struct {
 	ctx      context.Context
 	timeout  time.Duration
@@ -162,7 +162,7 @@ func (in *incoming) next() (*pb.UploadSegmentRequest, error) {
 	}
 }
 
-// spoolIndexes reads up to the log's first bytes.
+// spoolIndexes stores the indexes that the stream begins with, and stops at the log's first bytes.
 func (in *incoming) spoolIndexes(spools map[pb.IndexType]*segment.Spool, dir string) error {
 	for total := int64(0); ; {
 		message, err := in.next()
@@ -178,7 +178,8 @@ func (in *incoming) spoolIndexes(spools map[pb.IndexType]*segment.Spool, dir str
 		if err := segment.CheckIndexType(index.Type); err != nil {
 			return err
 		}
-		if total += int64(len(index.Data)); total > segment.MaxIndexesBytes {
+		total += int64(len(index.Data))
+		if total > segment.MaxIndexesBytes {
 			return errkind.Invalid.Errorf("index: the limit is %d bytes in all", segment.MaxIndexesBytes)
 		}
 		if spools[index.Type] == nil {

@@ -82,7 +82,8 @@ func (s segmentService) sendRange(stream grpc.ServerStream, from *cache.Cursor, 
 			frame.Free()
 			return err
 		}
-		if position += int64(len(frame.Data)); position == end {
+		position += int64(len(frame.Data))
+		if position == end {
 			message = last
 		}
 		if err := s.sendFrame(stream, message, dataField, frame); err != nil {

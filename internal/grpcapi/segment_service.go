@@ -35,7 +35,7 @@ func parseSegmentID(id *pb.RemoteLogSegmentId) (ids.SegmentID, error) {
 	return parsed, nil
 }
 
-// readable tells which topics a listing may show to a call's client.
+// readable returns a filter for the topics that a listing may show to a call's client.
 func readable(ctx context.Context) func(topic string) bool {
 	rights := auth.FromContext(ctx)
 	return func(topic string) bool { return rights.Topic(auth.Read, topic) }
@@ -66,7 +66,8 @@ func (s segmentService) ListSegments(ctx context.Context, request *pb.ListSegmen
 	query := metadata.Query{Topic: request.Topic, Partition: request.Partition, LeaderEpoch: request.LeaderEpoch}
 	query.TopicFilter = readable(ctx)
 	var err error
-	if query.Limit, query.After, err = parsePage(segmentsToken, request); err != nil {
+	query.Limit, query.After, err = parsePage(segmentsToken, request)
+	if err != nil {
 		return nil, err
 	}
 	if request.GetLeaderEpoch() < 0 {
@@ -135,7 +136,7 @@ func (s segmentService) DescribePartition(ctx context.Context, request *pb.Descr
 	return reply, nil
 }
 
-// preferHosted gives a partition without a topic id that of the log hosted here.
+// preferHosted fills in a missing topic id from the log of that name that is hosted here, if there is one.
 func (s *Server) preferHosted(p ids.Partition) ids.Partition {
 	if l, _ := s.Logs.Hosted(p); l != nil {
 		return l.Partition

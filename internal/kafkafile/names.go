@@ -9,13 +9,13 @@ import (
 	"strconv"
 )
 
-// The files that a partition directory has once.
+// The files of which a partition directory has only one.
 const (
 	PartitionMetadata = "partition.metadata"
 	LeaderEpochs      = "leader-epoch-checkpoint"
 )
 
-// What follows the base offset in the names of a segment's files.
+// The suffixes that follow the base offset in the names of a segment's files.
 const (
 	Log         = ".log"
 	OffsetIndex = ".index"
@@ -24,7 +24,7 @@ const (
 	Snapshot    = ".snapshot"
 )
 
-// What Kafka adds to those names while it replaces or removes a segment.
+// The suffixes that Kafka adds to those names while it replaces or removes a segment.
 const (
 	// Cleaned marks the output of a compaction that is still running.
 	Cleaned = ".cleaned"

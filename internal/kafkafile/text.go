@@ -14,7 +14,8 @@ import (
 func lines(content []byte) (found []string) {
 	text, _, _ := transform.String(unicode.BOMOverride(transform.Nop), string(content))
 	for line := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == '\n' || r == '\r' }) {
-		if line = strings.TrimSpace(line); line != "" {
+		line = strings.TrimSpace(line)
+		if line != "" {
 			found = append(found, line)
 		}
 	}

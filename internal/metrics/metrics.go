@@ -92,7 +92,7 @@ func (m *Metrics) label(topic string) string {
 	}
 	if !m.topics[topic] {
 		m.topics[topic] = true
-		// A series must be seen at zero for its first event to show as a rise.
+		// Create each series at zero, or rate() would miss its first event.
 		for _, o := range []operation{m.copies, m.fetches, m.deletes} {
 			o.requests.WithLabelValues(topic)
 			o.errors.WithLabelValues(topic)

@@ -25,7 +25,7 @@ func (m *Metrics) Watch(logs *hosted.Logs, tier *remote.Tier, budget *limit.Budg
 
 type scrape struct{ out chan<- prometheus.Metric }
 
-// send takes no label, or the name and the value of one.
+// send emits one sample. label is empty, or has one label's name and value.
 func (s scrape) send(kind prometheus.ValueType, name, help string, value float64, label []string) {
 	half := len(label) / 2
 	metric, err := prometheus.NewConstMetric(prometheus.NewDesc(name, help, label[:half], nil), kind, value, label[half:]...)
@@ -92,8 +92,8 @@ type topicSum struct {
 	failing                                 int64
 }
 
-// sumTopics leaves out what the metadata cannot tell: it is then being rebuilt,
-// which a gauge says.
+// sumTopics adds up each topic's partitions. It ignores errors from the metadata, which mean that it is
+// being rebuilt; another gauge shows that.
 func (m *Metrics) sumTopics(logs *hosted.Logs, tier *remote.Tier) map[string]*topicSum {
 	sums := map[string]*topicSum{}
 	of := func(topic string) *topicSum {

@@ -1,6 +1,6 @@
-// Package partitiondir reads a Kafka partition directory as a broker would on
-// starting: it finds the segments, opens their files, and works out what a caller
-// left unsaid. It never writes, and a broker may be using the directory.
+// Package partitiondir reads a Kafka partition directory as a broker would at start-up. It finds the
+// segments, opens their files, and fills in the metadata that a caller left out. It never writes, so a
+// broker may be using the directory.
 package partitiondir
 
 import (
@@ -28,7 +28,7 @@ type Files struct {
 	// Metadata has at least the id, the size and the start offset.
 	Metadata *pb.RemoteLogSegmentMetadata
 	Log      *os.File
-	// Indexes lacks those that IndexesAt finds.
+	// Indexes does not include those that depend on the end offset; IndexesAt returns them.
 	Indexes []segment.Index
 	// LacksTopicID is true if the directory has no topic id, so that one was derived from the topic's name.
 	LacksTopicID bool
@@ -38,9 +38,9 @@ type Files struct {
 	baseOffset *int64
 	// listed is set if the caller has found the segment with List.
 	listed *Segment
-	// searching is true if the caller named no indexes.
-	searching bool
-	opened    []openFile
+	// findsIndexes is true if the caller named no indexes, so that those beside the log are used.
+	findsIndexes bool
+	opened       []openFile
 }
 
 type openFile struct {
@@ -49,10 +49,10 @@ type openFile struct {
 	was  fs.FileInfo
 }
 
-// Open opens the log at logPath. With no indexes given, it takes those beside
-// the log. given may be nil, or have any field left out.
+// Open opens the log at logPath. With no indexes given, it uses those beside the log. The metadata in given
+// may be nil, or have any field left out.
 func Open(open Opener, logPath string, given *pb.RemoteLogSegmentMetadata, indexes []*pb.SegmentIndex) (*Files, error) {
-	f := &Files{Metadata: &pb.RemoteLogSegmentMetadata{}, open: open, path: logPath, searching: len(indexes) == 0}
+	f := &Files{Metadata: &pb.RemoteLogSegmentMetadata{}, open: open, path: logPath, findsIndexes: len(indexes) == 0}
 	proto.Merge(f.Metadata, given)
 	err := f.openLog()
 	if err == nil {
@@ -117,7 +117,8 @@ func (f *Files) openLog() error {
 	f.Log = f.opened[0].File
 	adviseOnePass(f.Log)
 	m := f.Metadata
-	if m.SegmentSizeInBytes = cmp.Or(m.SegmentSizeInBytes, log.Size()); m.SegmentSizeInBytes != log.Size() {
+	m.SegmentSizeInBytes = cmp.Or(m.SegmentSizeInBytes, log.Size())
+	if m.SegmentSizeInBytes != log.Size() {
 		return errkind.Invalid.Errorf("segment_size_in_bytes is %d, but %q has %d bytes", m.SegmentSizeInBytes, f.path, log.Size())
 	}
 	if log.Size() > segment.MaxBytes {
@@ -150,13 +151,14 @@ func (f *Files) openIndexes(given []*pb.SegmentIndex) error {
 			return errkind.Invalid.Errorf("indexes: %v has neither path nor data", index.GetType())
 		case *pb.SegmentIndex_Path:
 			var err error
-			if data, err = f.add(source.Path); err != nil {
+			data, err = f.add(source.Path)
+			if err != nil {
 				return err
 			}
 		}
 		f.Indexes = append(f.Indexes, segment.Index{Type: index.GetType(), Data: data})
 	}
-	if !f.searching {
+	if !f.findsIndexes {
 		return nil
 	}
 	for _, index := range segmentIndexes {
@@ -175,8 +177,8 @@ func (f *Files) openIndexes(given []*pb.SegmentIndex) error {
 	return nil
 }
 
-// segmentIndexes are those that share the log's name. Kafka preallocates the ones
-// that have an entry size here.
+// segmentIndexes are the indexes whose files share the log's base name. An entry size is given for those
+// that Kafka preallocates.
 var segmentIndexes = []struct {
 	kind       pb.IndexType
 	entryBytes int64
@@ -199,10 +201,11 @@ func (f *Files) nextOffset(lastOffset int64) int64 {
 	if f.listed != nil {
 		return f.listed.NextBaseOffset
 	}
-	if !f.searching || f.baseOffset == nil {
+	if !f.findsIndexes || f.baseOffset == nil {
 		return 0
 	}
-	// Without compaction the next name is known, which saves listing the directory.
+	// Without compaction, the next segment begins right after lastOffset. Trying that name saves listing
+	// the directory.
 	if lastOffset >= *f.baseOffset {
 		if next, err := f.open(f.beside(kafkafile.Name(lastOffset+1, kafkafile.Log))); err == nil {
 			_ = next.Close()
@@ -223,7 +226,7 @@ func (f *Files) nextOffset(lastOffset int64) int64 {
 // the producer snapshot, and the leader epochs up to there. It returns none if
 // the caller named the indexes.
 func (f *Files) IndexesAt(endOffset int64) ([]segment.Index, error) {
-	if !f.searching {
+	if !f.findsIndexes {
 		return nil, nil
 	}
 	var found []segment.Index

@@ -23,12 +23,14 @@ func (f *Files) identify() (err error) {
 	id := f.Metadata.RemoteLogSegmentId
 	if id.Topic == "" {
 		p := PartitionOf(f.path)
-		if id.Topic, id.Partition = p.Topic, p.Number; id.Topic == "" {
+		id.Topic, id.Partition = p.Topic, p.Number
+		if id.Topic == "" {
 			return errkind.Invalid.Errorf("the directory of %q is not named <topic>-<partition>, and no metadata names them", f.path)
 		}
 	}
 	if id.TopicId == "" {
-		if id.TopicId, err = f.topicID(id.Topic); err != nil {
+		id.TopicId, err = f.topicID(id.Topic)
+		if err != nil {
 			return err
 		}
 	}
@@ -50,7 +52,7 @@ func PartitionOf(path string) ids.Partition {
 	return ids.Partition{Topic: topic, Number: number}
 }
 
-// topicID reads partition.metadata. Without one, the id follows from the name.
+// topicID reads partition.metadata. If there is none, the id is a hash of the topic's name.
 func (f *Files) topicID(topic string) (string, error) {
 	path := f.beside(kafkafile.PartitionMetadata)
 	content, err := f.readSmall(path)
@@ -61,7 +63,8 @@ func (f *Files) topicID(topic string) (string, error) {
 	if err != nil {
 		return "", errkind.Invalid.Errorf("%q: %w", path, err)
 	}
-	if f.LacksTopicID = text == ""; f.LacksTopicID {
+	f.LacksTopicID = text == ""
+	if f.LacksTopicID {
 		return ids.HashID([]byte("topic " + topic)).String(), nil
 	}
 	id, err := ids.ParseID(text)
@@ -71,10 +74,10 @@ func (f *Files) topicID(topic string) (string, error) {
 	return id.String(), nil
 }
 
-// stableID hashes the first header and the tail, which holds the last header
-// unless its batch is unusually large. Finding that header itself would take a
-// pass over the file. Two contents that get one id are still told apart, by
-// their digests.
+// stableID returns a segment id that is the same each time. It hashes the first batch header and the end of
+// the file, which holds the last header unless that batch is unusually large. Finding the last header
+// itself would take a pass over the file. If two different files get one id, their digests still tell them
+// apart.
 func (f *Files) stableID(p ids.Partition) (string, error) {
 	size := f.Metadata.SegmentSizeInBytes
 	if size == 0 {

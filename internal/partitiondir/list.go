@@ -13,7 +13,7 @@ import (
 
 const (
 	swapLog = kafkafile.Log + kafkafile.Swap
-	// listAttempts bounds the wait for a broker to stop renaming files.
+	// listAttempts is how many times the directory is listed while a broker keeps renaming files.
 	listAttempts = 20
 )
 
@@ -21,14 +21,14 @@ const (
 type Segment struct {
 	Path       string
 	BaseOffset int64
-	// NextBaseOffset is that of the segment after it, or 0 for the newest.
+	// NextBaseOffset is the base offset of the next segment, or 0 for the newest.
 	NextBaseOffset int64
 	// swappedIndexes has the suffixes of its indexes that still end in ".swap".
 	swappedIndexes []string
 }
 
-// List returns a directory's segments, oldest first. If a compaction was cut
-// short, they are those that Kafka has once it has finished or undone it.
+// List returns a directory's segments, oldest first. If a compaction was interrupted, it returns the
+// segments that Kafka would have after finishing or undoing it.
 func List(open Opener, dir string) ([]Segment, error) {
 	// A listing can miss a file that is renamed meanwhile, so two must agree.
 	var before []string

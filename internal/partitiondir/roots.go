@@ -44,8 +44,8 @@ func Under(roots []string) Opener {
 			if err != nil || !filepath.IsLocal(inside) {
 				continue
 			}
-			// The check above only picks the root. OpenRoot holds even if a link
-			// is swapped in meanwhile.
+			// The check above only picks the root. OpenRoot keeps the open inside it, even if part of the
+			// path is replaced with a link meanwhile.
 			file, err := openInRoot(root, inside)
 			if _, fromSystem := errors.AsType[syscall.Errno](err); err != nil && !fromSystem {
 				return nil, denied
@@ -75,7 +75,7 @@ func resolve(path string) string {
 	return filepath.Clean(path)
 }
 
-// openRegular gives each failure the kind that a caller expects.
+// openRegular opens a regular file, and gives each failure its errkind.
 func openRegular(open Opener, path string) (*os.File, fs.FileInfo, error) {
 	if len(path) > maxPathBytes || path == "" {
 		return nil, nil, errkind.Invalid.Errorf("path %.300q: want 1 to %d bytes", path, maxPathBytes)

@@ -16,7 +16,7 @@ import (
 // Recovered is a listed segment, without what a crash left after its last batch.
 type Recovered struct {
 	*Files
-	// NextOffset follows the offsets that the segment covers.
+	// NextOffset is the offset after the last that the segment covers.
 	NextOffset int64
 	// CompactedFrom is below NextOffset if no batch covers the offsets between them.
 	CompactedFrom int64
@@ -24,11 +24,11 @@ type Recovered struct {
 	TornBytes int64
 }
 
-// Recover opens a listed segment. Like Kafka, it leaves out preallocated zeros,
-// and a partly written batch at the end of the newest segment. Unlike Kafka, it
-// never cuts off sound batches: any other damage is a batch.CorruptError.
+// Recover opens a listed segment. Like Kafka, it leaves out preallocated zeros, and a partly written batch
+// at the end of the newest segment. Unlike Kafka, it never drops valid batches: any other damage is a
+// batch.CorruptError.
 func (s Segment) Recover() (Recovered, error) {
-	r := Recovered{Files: &Files{Metadata: &pb.RemoteLogSegmentMetadata{}, open: Anywhere, path: s.Path, listed: &s, searching: true}}
+	r := Recovered{Files: &Files{Metadata: &pb.RemoteLogSegmentMetadata{}, open: Anywhere, path: s.Path, listed: &s, findsIndexes: true}}
 	err := r.openLog()
 	if err == nil {
 		err = r.openIndexes(nil)
@@ -60,7 +60,7 @@ func (r *Recovered) findEnd() error {
 	return err
 }
 
-// lastIndexedPosition returns 0 without an offset index.
+// lastIndexedPosition returns the position in the offset index's last entry, or 0 if there is no index.
 func (f *Files) lastIndexedPosition() int64 {
 	for _, index := range f.Indexes {
 		// Both kinds of entry end with the position.
@@ -73,7 +73,8 @@ func (f *Files) lastIndexedPosition() int64 {
 	return 0
 }
 
-// cutTail is for a file that goes on after the batches that were found.
+// cutTail handles the bytes after the last whole batch. It leaves out zeros or a torn write, and reports
+// anything else as damage.
 func (r *Recovered) cutTail(found batches, size int64) (batches, error) {
 	written, err := nonZeroBytes(r.Log, size)
 	if err != nil {
@@ -81,7 +82,8 @@ func (r *Recovered) cutTail(found batches, size int64) (batches, error) {
 	}
 	// In a preallocated file, zeros stand where the rest of a torn batch would be.
 	if found.end > written && !soundBatchAt(r.Log, found.lastPosition, size) {
-		if found, err = walkBatches(r.Log, 0, found.lastPosition); err != nil {
+		found, err = walkBatches(r.Log, 0, found.lastPosition)
+		if err != nil {
 			return found, err
 		}
 	}
@@ -185,8 +187,8 @@ func nonZeroBytes(file io.ReaderAt, size int64) (int64, error) {
 	return 0, nil
 }
 
-// withoutZeroEntries trims an index that Kafka preallocated and never closed. A
-// time index's one true entry may be all zeros, so an index of one entry is kept.
+// withoutZeroEntries trims an index that Kafka preallocated and never closed. A time index's only real
+// entry may be all zeros, so an index of one entry is kept.
 func withoutZeroEntries(index *io.SectionReader, entryBytes int64) (*io.SectionReader, error) {
 	if index.Size() <= entryBytes {
 		return index, nil

@@ -9,9 +9,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
-// serveHTTP starts before the logs are recovered, so that a slow start is seen
-// as alive and not ready. Neither check looks at the store: its outage must not
-// take every broker's pod down.
+// serveHTTP starts before the logs are recovered, so that a slow start shows as alive but not ready.
+// Neither health check depends on the store, because a store outage must not take every broker's pod down.
 func (s *sidecar) serveHTTP() error {
 	c := s.settings.Config()
 	if c.MetricsListen == "" {

@@ -17,7 +17,7 @@ func listen(address string) (net.Listener, error) {
 		return net.Listen("tcp", address)
 	}
 	if info, err := os.Lstat(path); err == nil && info.Mode().Type() == fs.ModeSocket {
-		// A socket that refuses was left by a process that was killed.
+		// If the socket refuses connections, a killed process left it behind, and it can be removed.
 		if conn, err := net.Dial("unix", path); err == nil {
 			_ = conn.Close()
 		} else if errors.Is(err, syscall.ECONNREFUSED) {

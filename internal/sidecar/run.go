@@ -23,7 +23,7 @@ import (
 // Options are the arguments of Run.
 type Options struct {
 	Settings config.Sources
-	// Log gets the log; nil means standard error.
+	// Log is where the sidecar logs; nil means standard error.
 	Log io.Writer
 	// OnReady, if set, is told the gRPC address once calls are served.
 	OnReady func(net.Addr)
@@ -89,7 +89,7 @@ func Run(ctx context.Context, options Options) (err error) {
 	return err
 }
 
-// tick starts the background passes until ctx ends or the server fails.
+// tick starts the background passes at each interval, until ctx ends or the server fails.
 func (s *sidecar) tick(ctx context.Context, failed <-chan error) error {
 	changed := make(chan struct{}, 1)
 	s.settings.OnChange(func() {

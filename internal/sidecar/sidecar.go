@@ -78,7 +78,8 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 	if err := s.openDataDir(static.Config().DataDir); err != nil {
 		return fmt.Errorf("data.dir: %w", err)
 	}
-	if s.settings, err = config.OpenLive(static); err != nil {
+	s.settings, err = config.OpenLive(static)
+	if err != nil {
 		return err
 	}
 	s.log.Info("settings in force", slog.Any("", s.settings))
@@ -92,7 +93,8 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 	if err := s.checkStore(); err != nil {
 		return err
 	}
-	if s.logs, err = hosted.Open(hosted.Options{Settings: s.settings, Tier: s.tier, SidecarID: s.id, Log: s.log}); err != nil {
+	s.logs, err = hosted.Open(hosted.Options{Settings: s.settings, Tier: s.tier, SidecarID: s.id, Log: s.log})
+	if err != nil {
 		return fmt.Errorf("log.dirs: %w", err)
 	}
 	s.onClose(s.logs.Close)
@@ -122,7 +124,8 @@ func (s *sidecar) openDataDir(dir string) error {
 	text, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		identity.ID = ids.NewID()
-		if text, err = identityFormat.Encode(identity); err == nil {
+		text, err = identityFormat.Encode(identity)
+		if err == nil {
 			err = errors.Join(durable.WriteFile(path, text), durable.SyncDir(filepath.Dir(dir)))
 		}
 	} else if err == nil {

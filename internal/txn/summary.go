@@ -1,6 +1,6 @@
-// Package txn sums up the transactions in a run of a log's batches, so that a
-// read_committed reader learns how each one ended without reading ahead for its
-// marker. It does no I/O.
+// Package txn summarizes the transactions in a run, which is a range of consecutive batches of a log. From
+// the summaries, a read_committed reader learns how each transaction ended without reading ahead for its
+// marker. The package does no I/O.
 package txn
 
 import (
@@ -15,7 +15,8 @@ import (
 // Aborted is a transaction that ended with an abort marker.
 type Aborted struct {
 	ProducerID int64 `json:"producer_id"`
-	// FirstOffset is that of its first batch in the run, or of its marker if there is none.
+	// FirstOffset is the offset of its first batch in the run, or of its marker if the run has no such
+	// batch.
 	FirstOffset  int64 `json:"first_offset"`
 	MarkerOffset int64 `json:"marker_offset"`
 	// Leading is true for a producer's first marker in the run. Its transaction may have begun before the run.
@@ -35,16 +36,17 @@ type Summary struct {
 	Open []Open `json:"open,omitempty"`
 	// Ended has the ids of the producers with a marker in the run, ascending.
 	Ended []int64 `json:"ended,omitempty"`
-	// Global is true if the summary comes from a broker that saw the whole log. Open and
-	// each FirstOffset then reach back before the run, and Ended and Leading are not needed.
+	// Global is true if the summary comes from a broker that saw the whole log. Open then includes
+	// transactions with no batch in the run, a FirstOffset may lie before the run, and Ended and Leading
+	// are not needed.
 	Global bool `json:"-"`
 }
 
 // Len is the number of entries. It is 0 for a run with no transactions.
 func (s *Summary) Len() int { return len(s.Aborted) + len(s.Open) + len(s.Ended) }
 
-// Outcome says what became of a producer's transaction that was open before an
-// offset in the run. If it has ended, abort is nil for a commit.
+// Outcome reports whether a producer's transaction, which was open just before an offset in the run, ends
+// in the run. If it does, abort is nil for a commit.
 func (s *Summary) Outcome(producerID, offset int64) (ended bool, abort *Aborted) {
 	for i, a := range s.Aborted {
 		if a.ProducerID == producerID && a.MarkerOffset >= offset && (a.Leading || a.FirstOffset < offset) {
@@ -59,8 +61,8 @@ func (s *Summary) Outcome(producerID, offset int64) (ended bool, abort *Aborted)
 	return hasMarker || s.Global, nil
 }
 
-// Advance changes open, which has the first offset of each producer's transaction
-// that is open before an offset in the run, to those that are open at the run's end.
+// Advance updates a set of open transactions, which maps producer ids to first offsets. On entry it has
+// those that are open just before an offset in the run, and on return those that are open at the run's end.
 func (s *Summary) Advance(open map[int64]int64, offset int64) {
 	maps.DeleteFunc(open, func(producerID, _ int64) bool {
 		ended, _ := s.Outcome(producerID, offset)
@@ -73,7 +75,7 @@ func (s *Summary) Advance(open map[int64]int64, offset int64) {
 	}
 }
 
-// MarkerBytes is enough of a control batch, after its header, to hold its marker's type.
+// MarkerBytes is how many bytes after a control batch's header are needed to read its marker's type.
 const MarkerBytes = 32
 
 // Builder makes a summary from batches. The zero value is ready.
@@ -135,7 +137,8 @@ func markerType(record []byte) int {
 	var keyLength int64
 	for range 5 {
 		var width int
-		if keyLength, width = binary.Varint(record); width <= 0 {
+		keyLength, width = binary.Varint(record)
+		if width <= 0 {
 			return -1
 		}
 		record = record[width:]
