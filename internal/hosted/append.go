@@ -50,7 +50,12 @@ func (l *Log) append(batches []byte, options localog.AppendOptions) (localog.App
 		return localog.Appended{}, errkind.Exhausted.Errorf(
 			"the disk of %q is full: it has %d bytes free, and %d are kept for tiering", l.local.Dir(), free, reserve)
 	}
-	return l.local.Append(batches, options)
+	appended, err := l.local.Append(batches, options)
+	if err == nil && l.removed() {
+		// It may have come too late to be among the files that are kept.
+		return localog.Appended{}, errkind.Unavailable.Errorf("%s was removed during the append", l.Partition)
+	}
+	return appended, err
 }
 
 // awaitFirstCheck finds out whether the log was adopted while this sidecar was

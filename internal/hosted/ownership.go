@@ -56,6 +56,9 @@ func (l *Log) reconcile(ctx context.Context) error {
 		return err
 	}
 	defer l.checkedOnce.Store(true)
+	if c.State != nil && newest.HasDeleted(l.Partition.TopicID) {
+		l.stop() // No append is acknowledged after the snapshot by which the files are judged.
+	}
 	local := l.snapshot()
 	switch logstate.Judge(c.Claim, local, newest) {
 	case logstate.Accept:
