@@ -133,7 +133,11 @@ func (r *Reader) nextRun(ctx context.Context, l log, known *openTransactions) (r
 	case here && place.NoTransactions:
 		return run{noTransactions, place.Until}, nil
 	case known.offset >= l.localStart:
-		return scanLocal(l, known.offset)
+		scanned, err := scanLocal(l, known.offset)
+		if now := hostedLog(l.hosted); err != nil && known.offset < now.localStart {
+			return r.runAt(ctx, now, known.offset) // The segment has left the disk since l was opened.
+		}
+		return scanned, err
 	case !here && len(known.open) == 0:
 		if !ok {
 			place.From = l.localStart

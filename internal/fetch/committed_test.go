@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -194,6 +195,44 @@ func TestReadCommittedOfAHostedLog(t *testing.T) {
 		}
 		r.requireCommitted(random, h)
 	}
+}
+
+func TestAbortsAreListedIfTheirSegmentLeavesTheDiskDuringTheFetch(t *testing.T) {
+	r, name := newRig(t), ids.Partition{Topic: "t"}
+	// These fill more than a frame, so the transaction comes in the second.
+	for range 3 {
+		r.append("t", testlog.Batch(0, 0, time.Now().UnixMilli(), make([]byte, 400<<10)))
+	}
+	r.append("t", testlog.Transactional(0, 0, 1, nil), testlog.Marker(0, 0, 1, false))
+	sealedEnd, err := r.Logs.Roll(t.Context(), name)
+	require.NoError(t, err)
+	r.append("t", testlog.Batch(0, 0, time.Now().UnixMilli(), nil))
+	l, err := r.Logs.Hosted(name)
+	require.NoError(t, err)
+	r.Logs.Kick()
+	require.Eventually(t, func() bool { return l.View().End == sealedEnd }, time.Minute, 5*time.Millisecond)
+
+	opened := hostedLog(l)
+	var aborted []int64
+	request := Request{Partitions: []Partition{from("t", 0)}, MinBytes: 1, MaxBytes: 8 << 20, ReadCommitted: true}
+	_, err = r.Fetch(t.Context(), request, func(reply Reply) error {
+		assert.NoError(t, reply.Err)
+		for _, a := range reply.Aborted {
+			aborted = append(aborted, a.FirstOffset)
+		}
+		if reply.Frame != nil {
+			reply.Frame.Free()
+		}
+		return l.Local.Release(sealedEnd)
+	})
+	require.NoError(t, err)
+	require.Equal(t, sealedEnd, l.Offsets().LocalStart)
+	assert.Equal(t, []int64{3}, aborted)
+
+	// The same can happen during the first search for the last stable offset.
+	r.transactions.Purge()
+	require.NoError(t, r.findStable(t.Context(), &opened))
+	assert.Equal(t, opened.End, opened.stable)
 }
 
 func TestASegmentWithMoreTransactionsThanOneSummaryHolds(t *testing.T) {

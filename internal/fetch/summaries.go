@@ -61,7 +61,12 @@ func (r *Reader) runAt(ctx context.Context, l log, offset int64) (run, error) {
 		i, _ := slices.BinarySearchFunc(segments, offset+1, func(s localog.SegmentInfo, o int64) int { return cmp.Compare(s.BaseOffset, o) })
 		key := runKey{segment: ids.SegmentID{Partition: l.Partition}, epoch: l.History[len(l.History)-1].Epoch}
 		key.from = max(segments[max(i-1, 0)].BaseOffset, l.localStart)
-		return r.scanUpTo(ctx, key, offset, func(_ context.Context, from int64) (run, error) { return scanLocal(l, from) })
+		found, err := r.scanUpTo(ctx, key, offset, func(_ context.Context, from int64) (run, error) { return scanLocal(l, from) })
+		// If the offset's segment has left the disk since l was opened, that scan failed or was of a later segment.
+		l = hostedLog(l.hosted)
+		if offset >= l.localStart {
+			return found, err
+		}
 	}
 	place, err := r.Tier.Catalog.Locate(ctx, l.View, offset)
 	if err != nil {
