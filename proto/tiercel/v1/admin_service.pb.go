@@ -21,7 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Where a setting's value comes from, strongest first.
+// Where a setting's value comes from, in order of precedence.
 type ConfigSource int32
 
 const (
@@ -158,7 +158,7 @@ type ConfigEntry struct {
 	Sensitive bool `protobuf:"varint,4,opt,name=sensitive,proto3" json:"sensitive,omitempty"`
 	// True if a change needs a restart.
 	ReadOnly bool `protobuf:"varint,5,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
-	// Every source's value, strongest first.
+	// Every source's value, in order of precedence.
 	Synonyms      []*ConfigSynonym `protobuf:"bytes,6,rep,name=synonyms,proto3" json:"synonyms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -239,7 +239,7 @@ func (x *ConfigEntry) GetSynonyms() []*ConfigSynonym {
 // Whose settings to list.
 type DescribeConfigsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Left out, the sidecar's own.
+	// If omitted: the sidecar's own.
 	Topic         string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -331,11 +331,12 @@ func (x *DescribeConfigsResponse) GetConfigs() []*ConfigEntry {
 // Changes to settings.
 type AlterConfigsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Left out, the sidecar's own. The topic need not exist yet.
+	// If omitted: the sidecar's own. The topic need not exist yet.
 	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
 	// Keys to set, and their values.
 	Set map[string]string `protobuf:"bytes,2,rep,name=set,proto3" json:"set,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Keys to return to the next weaker source.
+	// Keys to unset, so that each takes its value from the source that is next in
+	// precedence.
 	Delete []string `protobuf:"bytes,3,rep,name=delete,proto3" json:"delete,omitempty"`
 	// Check the changes without making them.
 	ValidateOnly  bool `protobuf:"varint,4,opt,name=validate_only,json=validateOnly,proto3" json:"validate_only,omitempty"`
@@ -404,7 +405,7 @@ func (x *AlterConfigsRequest) GetValidateOnly() bool {
 // The changes are durable and in force.
 type AlterConfigsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// About values that are allowed but unwise.
+	// Warnings about values that are allowed but unwise.
 	Warnings      []string `protobuf:"bytes,1,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -450,7 +451,7 @@ func (x *AlterConfigsResponse) GetWarnings() []string {
 // Which logs to list.
 type DescribeLogDirsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Left out, all.
+	// If omitted: all topics.
 	Topics []string `protobuf:"bytes,1,rep,name=topics,proto3" json:"topics,omitempty"`
 	// Also list each log's local segments.
 	IncludeSegments bool `protobuf:"varint,2,opt,name=include_segments,json=includeSegments,proto3" json:"include_segments,omitempty"`
@@ -816,7 +817,7 @@ func (x *DescribeLogDirsResponse) GetBrokerId() int32 {
 // Which partitions to report.
 type GetStatusRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Left out, all.
+	// If omitted: all topics.
 	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
 	// Partitions in a page: at most 1,000, which is also the default.
 	PageSize int32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
@@ -896,7 +897,7 @@ type StoreStatus struct {
 	Rebuilding bool `protobuf:"varint,7,opt,name=rebuilding,proto3" json:"rebuilding,omitempty"`
 	// How long ago the last whole comparison of the sidecar's metadata with the
 	// store began. What others have stored or deleted since may not be shown.
-	// Absent until one has ended.
+	// Absent until one such comparison has finished.
 	ViewAgeMs *int64 `protobuf:"varint,8,opt,name=view_age_ms,json=viewAgeMs,proto3,oneof" json:"view_age_ms,omitempty"`
 	// Why the background comparison last failed; empty once it succeeds.
 	RefreshError  string `protobuf:"bytes,9,opt,name=refresh_error,json=refreshError,proto3" json:"refresh_error,omitempty"`
@@ -1002,7 +1003,8 @@ type PartitionStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The topic's name.
 	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
-	// The topic's id. Empty if all that is known is a failure that did not name it.
+	// The topic's id. Empty if the partition is known only from a failed request
+	// that gave none.
 	TopicId string `protobuf:"bytes,2,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
 	// The partition.
 	Partition int32 `protobuf:"varint,3,opt,name=partition,proto3" json:"partition,omitempty"`
@@ -1031,7 +1033,7 @@ type PartitionStatus struct {
 	// How long the oldest of them has waited.
 	LagMs int64 `protobuf:"varint,15,opt,name=lag_ms,json=lagMs,proto3" json:"lag_ms,omitempty"`
 	// The last failure of background work, and of a copy, a read and a delete.
-	// Each goes once it succeeds, or has not been repeated for an hour.
+	// Each is cleared by a success, or after an hour without a repeat.
 	LastError string `protobuf:"bytes,16,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
 	// The id that all hosted logs of the topic share. It differs from topic_id if this
 	// partition was deleted and created again. Hosted logs only.

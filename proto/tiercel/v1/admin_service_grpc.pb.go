@@ -39,7 +39,8 @@ type AdminServiceClient interface {
 	AlterConfigs(ctx context.Context, in *AlterConfigsRequest, opts ...grpc.CallOption) (*AlterConfigsResponse, error)
 	// Lists the log directories and the hosted logs in them.
 	DescribeLogDirs(ctx context.Context, in *DescribeLogDirsRequest, opts ...grpc.CallOption) (*DescribeLogDirsResponse, error)
-	// Says what is where, what is behind, and why.
+	// Reports the store's health, each partition's offsets and lag in both tiers,
+	// and the latest failures.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
 	// Makes this sidecar the writer of a hosted log whose owner or disk is gone.
 	// Records that were never tiered are lost, and their offsets are used again.
@@ -117,7 +118,8 @@ type AdminServiceServer interface {
 	AlterConfigs(context.Context, *AlterConfigsRequest) (*AlterConfigsResponse, error)
 	// Lists the log directories and the hosted logs in them.
 	DescribeLogDirs(context.Context, *DescribeLogDirsRequest) (*DescribeLogDirsResponse, error)
-	// Says what is where, what is behind, and why.
+	// Reports the store's health, each partition's offsets and lag in both tiers,
+	// and the latest failures.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	// Makes this sidecar the writer of a hosted log whose owner or disk is gone.
 	// Records that were never tiered are lost, and their offsets are used again.

@@ -134,7 +134,7 @@ type RecordHeader struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The header's name.
 	Key string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// Left out, null.
+	// If omitted: null.
 	Value         []byte `protobuf:"bytes,2,opt,name=value,proto3,oneof" json:"value,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -187,13 +187,13 @@ func (x *RecordHeader) GetValue() []byte {
 // A record for the sidecar to put in a batch.
 type Record struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Left out, null.
+	// If omitted: null.
 	Key []byte `protobuf:"bytes,1,opt,name=key,proto3,oneof" json:"key,omitempty"`
-	// Left out, null.
+	// If omitted: null.
 	Value []byte `protobuf:"bytes,2,opt,name=value,proto3,oneof" json:"value,omitempty"`
 	// In order; keys may repeat.
 	Headers []*RecordHeader `protobuf:"bytes,3,rep,name=headers,proto3" json:"headers,omitempty"`
-	// Left out, the time of the append.
+	// If omitted: the time of the append.
 	TimestampMs   *int64 `protobuf:"varint,4,opt,name=timestamp_ms,json=timestampMs,proto3,oneof" json:"timestamp_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -561,11 +561,11 @@ type FetchRequest struct {
 	MaxBytes int64 `protobuf:"varint,2,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
 	// Set by a replica. The same limits apply.
 	ReplicaId *int32 `protobuf:"varint,3,opt,name=replica_id,json=replicaId,proto3,oneof" json:"replica_id,omitempty"`
-	// Wait until this many bytes can be returned. Left out, 1.
+	// Wait until this many bytes can be returned. If omitted: 1.
 	MinBytes *int64 `protobuf:"varint,4,opt,name=min_bytes,json=minBytes,proto3,oneof" json:"min_bytes,omitempty"`
-	// The longest wait for min_bytes, cut to 5 minutes. Left out, no wait.
+	// The longest wait for min_bytes, capped at 5 minutes. If omitted: no wait.
 	MaxWaitMs *int64 `protobuf:"varint,5,opt,name=max_wait_ms,json=maxWaitMs,proto3,oneof" json:"max_wait_ms,omitempty"`
-	// Left out, read_uncommitted.
+	// If omitted: read_uncommitted.
 	IsolationLevel IsolationLevel `protobuf:"varint,6,opt,name=isolation_level,json=isolationLevel,proto3,enum=tiercel.v1.IsolationLevel" json:"isolation_level,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -706,7 +706,8 @@ type FetchResponse struct {
 	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
 	// The partition.
 	Partition int32 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
-	// At most 1 MiB. Joined across the partition's frames, whole batches.
+	// At most 1 MiB. A batch may span frames; the partition's frames, joined,
+	// hold whole batches.
 	Batches []byte `protobuf:"bytes,3,opt,name=batches,proto3" json:"batches,omitempty"`
 	// The offset to fetch next, after the whole batches sent so far.
 	NextOffset int64 `protobuf:"varint,4,opt,name=next_offset,json=nextOffset,proto3" json:"next_offset,omitempty"`
@@ -820,7 +821,7 @@ func (x *FetchResponse) GetAbortedTransactions() []*AbortedTransaction {
 	return nil
 }
 
-// A log to look at.
+// The log whose offsets to list.
 type ListOffsetsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The topic's name.

@@ -48,13 +48,15 @@ type LogServiceClient interface {
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchResponse], error)
 	// Returns a log's offsets, and finds a record by timestamp.
 	ListOffsets(ctx context.Context, in *ListOffsetsRequest, opts ...grpc.CallOption) (*ListOffsetsResponse, error)
-	// Seals the active segment, so that it is copied. An empty one stays.
+	// Seals the active segment, so that it is copied. An empty segment is not
+	// sealed.
 	Roll(ctx context.Context, in *RollRequest, opts ...grpc.CallOption) (*RollResponse, error)
 	// Moves a hosted log's start offset forward. Segments wholly before it are
 	// then deleted from both tiers.
 	DeleteRecords(ctx context.Context, in *DeleteRecordsRequest, opts ...grpc.CallOption) (*DeleteRecordsResponse, error)
-	// Deletes a hosted log from both tiers, and with the topic's last log here its
-	// altered settings. Deleting what is absent succeeds.
+	// Deletes a hosted log from both tiers. If it is the topic's last log on this
+	// sidecar, the topic's altered settings are deleted too. Deleting a log that
+	// does not exist succeeds.
 	DeleteLog(ctx context.Context, in *DeleteLogRequest, opts ...grpc.CallOption) (*DeleteLogResponse, error)
 }
 
@@ -156,13 +158,15 @@ type LogServiceServer interface {
 	Fetch(*FetchRequest, grpc.ServerStreamingServer[FetchResponse]) error
 	// Returns a log's offsets, and finds a record by timestamp.
 	ListOffsets(context.Context, *ListOffsetsRequest) (*ListOffsetsResponse, error)
-	// Seals the active segment, so that it is copied. An empty one stays.
+	// Seals the active segment, so that it is copied. An empty segment is not
+	// sealed.
 	Roll(context.Context, *RollRequest) (*RollResponse, error)
 	// Moves a hosted log's start offset forward. Segments wholly before it are
 	// then deleted from both tiers.
 	DeleteRecords(context.Context, *DeleteRecordsRequest) (*DeleteRecordsResponse, error)
-	// Deletes a hosted log from both tiers, and with the topic's last log here its
-	// altered settings. Deleting what is absent succeeds.
+	// Deletes a hosted log from both tiers. If it is the topic's last log on this
+	// sidecar, the topic's altered settings are deleted too. Deleting a log that
+	// does not exist succeeds.
 	DeleteLog(context.Context, *DeleteLogRequest) (*DeleteLogResponse, error)
 	mustEmbedUnimplementedLogServiceServer()
 }

@@ -471,7 +471,7 @@ type ReadSegmentRequest struct {
 	SegmentId *RemoteLogSegmentId `protobuf:"bytes,1,opt,name=segment_id,json=segmentId,proto3" json:"segment_id,omitempty"`
 	// From 0 to the segment's size.
 	StartPosition int64 `protobuf:"varint,2,opt,name=start_position,json=startPosition,proto3" json:"start_position,omitempty"`
-	// The most bytes wanted. Left out, all up to the segment's end.
+	// The most bytes wanted. If omitted: all up to the segment's end.
 	Length        *int64 `protobuf:"varint,3,opt,name=length,proto3,oneof" json:"length,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -880,13 +880,13 @@ func (x *DeleteSegmentResponse) GetMetadata() *RemoteLogSegmentMetadata {
 // Which segments to list.
 type ListSegmentsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Left out, every topic.
+	// If omitted: every topic.
 	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
-	// Left out, every partition. Needs topic.
+	// If omitted: every partition. Needs topic.
 	Partition *int32 `protobuf:"varint,2,opt,name=partition,proto3,oneof" json:"partition,omitempty"`
 	// Only segments that contain this epoch.
 	LeaderEpoch *int32 `protobuf:"varint,3,opt,name=leader_epoch,json=leaderEpoch,proto3,oneof" json:"leader_epoch,omitempty"`
-	// Left out, every topic that has had the name. Needs topic.
+	// If omitted: every topic that has had the name. Needs topic.
 	TopicId string `protobuf:"bytes,4,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
 	// At most 1,000, which is also the default. A page may hold fewer.
 	PageSize int32 `protobuf:"varint,5,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
@@ -1034,7 +1034,7 @@ type FindSegmentRequest struct {
 	TopicId string `protobuf:"bytes,3,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
 	// The offset.
 	Offset int64 `protobuf:"varint,4,opt,name=offset,proto3" json:"offset,omitempty"`
-	// The epoch in which the offset was written. Left out, the epoch is taken
+	// The epoch in which the offset was written. If omitted, the epoch is taken
 	// from the history of the newest leader.
 	LeaderEpoch   *int32 `protobuf:"varint,5,opt,name=leader_epoch,json=leaderEpoch,proto3,oneof" json:"leader_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1333,7 +1333,8 @@ type DeletePartitionRequest struct {
 	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
 	// The partition.
 	Partition int32 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
-	// Required, so that a newer topic of the same name is never hit.
+	// Required, so that a newer topic of the same name is never deleted by
+	// mistake.
 	TopicId       string `protobuf:"bytes,3,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

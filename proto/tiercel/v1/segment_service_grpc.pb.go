@@ -51,13 +51,13 @@ type SegmentServiceClient interface {
 	// succeeds for a finished one. The same id with other content is
 	// ALREADY_EXISTS. A path outside segment.roots is PERMISSION_DENIED.
 	CopySegment(ctx context.Context, in *CopySegmentRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[CopySegmentResponse], error)
-	// Is CopySegment for a broker that shares no disk with the sidecar. Send the
-	// metadata, then each index, then the log.
+	// Like CopySegment, for a broker that shares no disk with the sidecar. Send
+	// the metadata, then each index, then the log.
 	UploadSegment(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[UploadSegmentRequest, UploadSegmentResponse], error)
 	// Reads a byte range of a segment, without regard to batches. One call
 	// returns at most fetch.max.bytes; go on from next_position.
 	ReadSegment(ctx context.Context, in *ReadSegmentRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadSegmentResponse], error)
-	// Reads a whole index. One that was not handed in is NOT_FOUND.
+	// Reads a whole index. One that was not stored with the segment is NOT_FOUND.
 	ReadIndex(ctx context.Context, in *ReadIndexRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadIndexResponse], error)
 	// Returns one segment's metadata, whichever sidecar copied it.
 	GetSegment(ctx context.Context, in *GetSegmentRequest, opts ...grpc.CallOption) (*GetSegmentResponse, error)
@@ -234,13 +234,13 @@ type SegmentServiceServer interface {
 	// succeeds for a finished one. The same id with other content is
 	// ALREADY_EXISTS. A path outside segment.roots is PERMISSION_DENIED.
 	CopySegment(*CopySegmentRequest, grpc.ServerStreamingServer[CopySegmentResponse]) error
-	// Is CopySegment for a broker that shares no disk with the sidecar. Send the
-	// metadata, then each index, then the log.
+	// Like CopySegment, for a broker that shares no disk with the sidecar. Send
+	// the metadata, then each index, then the log.
 	UploadSegment(grpc.ClientStreamingServer[UploadSegmentRequest, UploadSegmentResponse]) error
 	// Reads a byte range of a segment, without regard to batches. One call
 	// returns at most fetch.max.bytes; go on from next_position.
 	ReadSegment(*ReadSegmentRequest, grpc.ServerStreamingServer[ReadSegmentResponse]) error
-	// Reads a whole index. One that was not handed in is NOT_FOUND.
+	// Reads a whole index. One that was not stored with the segment is NOT_FOUND.
 	ReadIndex(*ReadIndexRequest, grpc.ServerStreamingServer[ReadIndexResponse]) error
 	// Returns one segment's metadata, whichever sidecar copied it.
 	GetSegment(context.Context, *GetSegmentRequest) (*GetSegmentResponse, error)
