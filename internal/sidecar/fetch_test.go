@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -147,8 +146,10 @@ func TestAFetchWaitsForData(t *testing.T) {
 		return outcome
 	}
 	assert.Zero(t, <-wait("hosted", 1, 50))
+	r.steps.set(nil)
 	some, much, remote := wait("hosted", 1, 200_000), wait("hosted", hundredBytes+1, 200_000), wait("remote", 1, 200_000)
-	time.Sleep(100 * time.Millisecond)
+	// The fetch of "remote" has found nothing, has waited, and is checking the bucket again.
+	r.eventually(func(t *assert.CollectT) { assert.GreaterOrEqual(t, r.steps.count("list", "remote/"), 2) })
 	r.produce("hosted", hundred(1))
 	assert.EqualValues(t, hundredBytes, <-some)
 	r.produce("hosted", hundred(2))

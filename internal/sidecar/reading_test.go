@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/pprof"
 	"sync"
 	"testing"
 	"time"
@@ -186,7 +187,7 @@ func TestFailedAndCancelledFetchesLeakNothing(t *testing.T) {
 		entries, _ := os.ReadDir("/dev/fd")
 		return len(entries)
 	}
-	goroutines, files := runtime.NumGoroutine(), descriptors()
+	files := descriptors()
 	random := rand.New(rand.NewPCG(5, 6))
 	for i := range 1000 {
 		if i == 100 {
@@ -202,7 +203,9 @@ func TestFailedAndCancelledFetchesLeakNothing(t *testing.T) {
 	}
 	r.steps.set(nil)
 	r.eventually(func(t *assert.CollectT) {
-		assert.LessOrEqual(t, runtime.NumGoroutine(), goroutines+3)
+		var stacks bytes.Buffer
+		require.NoError(t, pprof.Lookup("goroutine").WriteTo(&stacks, 1))
+		assert.NotRegexp(t, `internal/(fetch|cache)\.|logService\.Fetch`, stacks.String(), "a fetch or a download still runs")
 		assert.LessOrEqual(t, descriptors(), files+1)
 		frames, err := drain(r.Fetch(r.ctx, &pb.FetchRequest{Partitions: []*pb.FetchPartition{{Topic: "t", Offset: 96}}, MaxBytes: mib}))
 		require.NoError(t, err)
