@@ -137,7 +137,7 @@ func TestReadAheadGoesOnIntoTheNextSegment(t *testing.T) {
 	var first, second stored
 	options := Options{MemoryBytes: 1 << 20, ReadAheadBytes: 8 * smallChunk}
 	options.Next = func(m *segment.Manifest) (ids.SegmentID, bool) { return second.id, m.SegmentID() == first.id }
-	withRig(t, options, func(t *testing.T, r *rig) {
+	withRig(t, options, func(_ *testing.T, r *rig) {
 		first, second = r.put(0, 8), r.put(1, 4)
 		for chunk := range int64(8) {
 			r.mustRead(first, chunk, 1)
