@@ -58,6 +58,9 @@ func TestKafkaDirectoriesAreUploadedAndReadBackAsKafkaReadsThem(t *testing.T) {
 		}
 		for _, w := range workloads {
 			w.run(10)
+			w.endAll()
+			w.awaitMarkers()
+			w.anchor()
 			if w == workloads[0] || random.IntN(2) == 0 {
 				w.produce(w.topic+"-left-open", 20)
 				w.produce("", 3)

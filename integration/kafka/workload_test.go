@@ -79,6 +79,13 @@ func (w *workload) endAll() {
 	}
 }
 
+// anchor writes a record that compaction keeps. If the offsets just before an open transaction were
+// compacted away, Kafka's read_committed consumer would never reach the end that Kafka reports.
+func (w *workload) anchor() {
+	records := w.cluster.produce(w.topic, 1, 100)
+	w.written, w.visible = append(w.written, records...), append(w.visible, records...)
+}
+
 // awaitMarkers waits until the log has the marker of every transaction that has ended.
 func (w *workload) awaitMarkers() {
 	await(w.cluster.t, "the markers of "+w.topic, func() error {
