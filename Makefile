@@ -50,7 +50,7 @@ test-kafka: ## Run the plugin's tests, and those with real brokers of one Kafka 
 	$(if $(shell command -v mvn),mvn -B -q -f plugin package)
 	go test -count=1 -timeout 30m -run '^TestKafka' ./integration/kafka
 
-test-kafka-all: ## Run them with both Kafka versions, and a mixed cluster
+test-kafka-all: ## Run them with Kafka 3.9, 4.0 and 4.4, and with mixed clusters
 	TIERCEL_TEST_KAFKA=all go test -count=1 -timeout 60m -run '^TestKafka' ./integration/kafka
 
 test-seaweedfs: ## Run the store conformance suite on SeaweedFS
