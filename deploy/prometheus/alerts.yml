@@ -111,3 +111,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps closing the connections of Kafka clients: {{ $labels.reason }}."
+
+      - alert: TiercelOffsetCommitsFailing
+        expr: increase(tiercel_kafka_offset_commit_errors_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Consumer groups keep failing to commit their offsets on {{ $labels.instance }}."

@@ -223,3 +223,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tiercel, instance: bad, reason: stalled}
             exp_annotations: {summary: "bad keeps closing the connections of Kafka clients: stalled."}
+
+  - name: 'TiercelOffsetCommitsFailing: one failed commit passes'
+    interval: 1m
+    input_series:
+      - {series: 'tiercel_kafka_offset_commit_errors_total{job="tiercel",instance="bad"}', values: 0+1x30}
+      - {series: 'tiercel_kafka_offset_commit_errors_total{job="tiercel",instance="once"}', values: 0x5 1x25}
+    alert_rule_test:
+      - {alertname: TiercelOffsetCommitsFailing, eval_time: 14m}
+      - alertname: TiercelOffsetCommitsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tiercel, instance: bad}
+            exp_annotations: {summary: "Consumer groups keep failing to commit their offsets on bad."}

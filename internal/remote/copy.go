@@ -193,6 +193,9 @@ func (t *Tier) abandon(ctx context.Context, id ids.SegmentID, hosted bool, cause
 	case kind == errkind.Exists && !hosted:
 		// Other content is stored under this id, and only the caller may delete it.
 		err = segment.DropUploads(ctx, t.bucket, id)
+	case kind == errkind.DataLoss && hosted:
+		// The local file is damaged, so what an earlier copy stored may be the only sound data.
+		err = segment.DropUploads(ctx, t.bucket, id)
 	case kind == errkind.Exists, kind == errkind.Invalid, kind == errkind.DataLoss, kind == errkind.Precondition:
 		_, err = t.options.Uploader.Collect(ctx, id)
 	default:
