@@ -15,11 +15,11 @@ import (
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
-// needs has the right that each method requires. A method that is not listed is denied to everyone.
-var needs = map[string]Operation{
-	grpc_health_v1.Health_Check_FullMethodName: open,
-	grpc_health_v1.Health_List_FullMethodName:  open,
-	grpc_health_v1.Health_Watch_FullMethodName: open,
+// requiredRights has the right that each method needs. A method that is not listed is denied to everyone.
+var requiredRights = map[string]Operation{
+	grpc_health_v1.Health_Check_FullMethodName: public,
+	grpc_health_v1.Health_List_FullMethodName:  public,
+	grpc_health_v1.Health_Watch_FullMethodName: public,
 
 	grpc_reflection_v1.ServerReflection_ServerReflectionInfo_FullMethodName:      Read,
 	grpc_reflection_v1alpha.ServerReflection_ServerReflectionInfo_FullMethodName: Read,
@@ -95,10 +95,10 @@ type guardedCall struct {
 }
 
 func (g *Guard) authorize(ctx context.Context, method string) (*guardedCall, error) {
-	operation, known := needs[method]
+	operation, known := requiredRights[method]
 	c := &guardedCall{guard: g, operation: operation}
 	c.ctx = context.WithValue(ctx, callKey{}, c)
-	if known && operation == open {
+	if known && operation == public {
 		return c, nil
 	}
 	client, _ := peer.FromContext(ctx)
@@ -110,7 +110,7 @@ func (g *Guard) authorize(ctx context.Context, method string) (*guardedCall, err
 		return nil, c.deny(codes.Unauthenticated, "%v", err)
 	case !known:
 		return nil, c.deny(codes.PermissionDenied, "no right allows %.200q", method)
-	case c.rights.most < operation:
+	case c.rights.highest < operation:
 		return nil, c.deny(codes.PermissionDenied,
 			"%s needs the %s right: add one of the certificate's identities %.200q to auth.%[2]s.identities", method, operation, c.rights.names)
 	}

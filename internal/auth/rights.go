@@ -15,9 +15,9 @@ import (
 // Operation is a kind of request, and the right to make it. Each right includes those before it.
 type Operation int
 
-// The operations.
+// The operations. A public one needs no right, and not even a certificate.
 const (
-	open Operation = iota
+	public Operation = iota
 	Read
 	Write
 	Admin
@@ -30,7 +30,7 @@ const anyone = "*"
 
 // Rights are what one client may do. The zero value allows nothing.
 type Rights struct {
-	most Operation
+	highest Operation
 	// topics and groups are the prefixes of the names that it may use.
 	topics, groups []string
 	names          []string
@@ -38,7 +38,7 @@ type Rights struct {
 
 var (
 	unlimited  = []string{""}
-	everything = Rights{most: Admin, topics: unlimited, groups: unlimited}
+	everything = Rights{highest: Admin, topics: unlimited, groups: unlimited}
 )
 
 // Topic reports whether the client may do something to a topic. The name "" stands for every topic, since
@@ -49,20 +49,20 @@ func (r Rights) Topic(o Operation, name string) bool { return r.allows(o, r.topi
 func (r Rights) Group(o Operation, name string) bool { return r.allows(o, r.groups, name) }
 
 func (r Rights) allows(o Operation, prefixes []string, name string) bool {
-	return r.most >= o && slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+	return r.highest >= o && slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
 // policy has the settings, by identity.
 type policy struct {
-	most           map[string]Operation
+	highest        map[string]Operation
 	topics, groups map[string][]string
 }
 
 func newPolicy(settings config.Auth) (*policy, error) {
-	p := &policy{most: map[string]Operation{}}
+	p := &policy{highest: map[string]Operation{}}
 	for granted, names := range [][]string{Read: settings.Read, Write: settings.Write, Admin: settings.Admin} {
 		for _, name := range names {
-			p.most[name] = Operation(granted)
+			p.highest[name] = Operation(granted)
 		}
 	}
 	var topicsErr, groupsErr error
@@ -77,7 +77,7 @@ func (p *policy) parsePrefixes(key string, entries []string) (map[string][]strin
 	for _, entry := range entries {
 		cut := strings.LastIndexByte(entry, '=')
 		name := entry[:cut]
-		if name != anyone && p.most[name] == open && p.most[anyone] == open {
+		if name != anyone && p.highest[name] == public && p.highest[anyone] == public {
 			return nil, fmt.Errorf("%s names %q, which is in none of the auth.*.identities", key, name)
 		}
 		prefixes[name] = append(prefixes[name], entry[cut+1:])
@@ -98,9 +98,9 @@ func (g *Guard) RightsOf(state *tls.ConnectionState) (Rights, error) {
 	if time.Now().After(certificate.NotAfter) {
 		return Rights{}, fmt.Errorf("the client certificate expired at %s; connect again with a new one", certificate.NotAfter.Format(time.RFC3339))
 	}
-	r := Rights{most: g.policy.most[anyone], names: identities(certificate)}
+	r := Rights{highest: g.policy.highest[anyone], names: identities(certificate)}
 	for _, name := range r.names {
-		r.most = max(r.most, g.policy.most[name])
+		r.highest = max(r.highest, g.policy.highest[name])
 	}
 	r.topics, r.groups = prefixesOf(g.policy.topics, r.names), prefixesOf(g.policy.groups, r.names)
 	return r, nil

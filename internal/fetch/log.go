@@ -120,7 +120,9 @@ func (f *fetch) follow(ctx context.Context, p ids.Partition, offset int64) (_ lo
 	}
 	if v, ok := f.Tier.Catalog.Listed(p); ok && offset != v.End {
 		l := remoteLog(v)
-		if !f.ReadCommitted || f.prepare(ctx, &l, offset) != nil || offset < l.stable {
+		// If prepare fails, the caller's own attempt reports why.
+		behindOpenTransaction := f.ReadCommitted && f.prepare(ctx, &l, offset) == nil && offset >= l.stable
+		if !behindOpenTransaction {
 			return log{}, false, nil
 		}
 	}

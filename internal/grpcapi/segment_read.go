@@ -27,8 +27,8 @@ func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.Se
 		if request.Length != nil {
 			length = min(length, *request.Length)
 		}
-		if most := s.Settings.Config().FetchMaxBytes; length > most {
-			length = most
+		if maxBytes := s.Settings.Config().FetchMaxBytes; length > maxBytes {
+			length = maxBytes
 			s.Metrics.Capped()
 		}
 		end := start + length

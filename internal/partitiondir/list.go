@@ -62,6 +62,8 @@ func readNames(open Opener, dir string) ([]string, error) {
 	return names, err
 }
 
+// resolveSwaps applies Kafka's recovery of a compaction to sorted names. A swap file replaces the segments that
+// it covers, unless a .cleaned file at or before its offset shows that the compaction did not finish.
 func resolveSwaps(open Opener, dir string, names []string) ([]Segment, error) {
 	var segments []Segment
 	swappedIndexes := map[int64][]string{}
