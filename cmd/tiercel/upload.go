@@ -67,6 +67,10 @@ func (o *uploadOptions) run(ctx context.Context, cmd *cobra.Command, dir string)
 	if err := o.ping(ctx); err != nil {
 		return err
 	}
+	if start := partitiondir.LogStartOffset(dir); start > segments[0].BaseOffset {
+		note(cmd, "Kafka has deleted the records below offset %d, but their files are still there, and are uploaded too; "+
+			"readers of the store will see those records", start)
+	}
 	// Segments that a running broker adds meanwhile are left for the next run.
 	newest, leftOut := segments[len(segments)-1].BaseOffset, " The newest was left out; --all includes it."
 	if o.all {
@@ -136,6 +140,9 @@ func (o *uploadOptions) uploadSegment(ctx context.Context, cmd *cobra.Command, s
 	if files.TornBytes > 0 {
 		note(cmd, "%s: left out %d bytes at position %d, where a batch was only partly written; Kafka drops them too",
 			name, files.TornBytes, files.Metadata.SegmentSizeInBytes)
+	}
+	if files.Damage != nil {
+		o.damage = append(o.damage, fmt.Errorf("%s: %w", name, files.Damage))
 	}
 	if files.NextOffset == s.BaseOffset {
 		return nil // The newest segment covers no offset yet.

@@ -200,6 +200,84 @@ func TestAFileThatTheDirectoryLackedIsReadOnceItIsUploaded(t *testing.T) {
 	a.requireEverywhere(numbers(0, 29))
 }
 
+func TestADirectoryThatLacksAFileHidesNoStoredRecord(t *testing.T) {
+	a := newArchive(t)
+	for base := int64(0); base < 30; base += 10 {
+		a.write(base, ".log", numbered(base, base+9))
+	}
+	a.run("upload --all " + a.dir)
+	a.remove(10)
+	a.run("upload --all " + a.dir)
+	a.requireEverywhere(numbers(0, 29))
+}
+
+// In each case a transaction at offset 4 is aborted at 5, and its producer commits another at 11.
+func TestAnAbortedRecordIsNeverShownWhateverIsUploadedInWhicheverOrder(t *testing.T) {
+	type directory map[int64][][]byte
+	var (
+		head    = [][]byte{numbered(0, 3), at(4, 3, transactionBatch(1, "4"))}
+		middle  = [][]byte{at(5, 3, markerBatch(1, aborted)), numbered(6, 9)}
+		tail    = [][]byte{at(10, 3, transactionBatch(1, "10")), at(11, 3, markerBatch(1, committed))}
+		whole   = directory{0: head, 5: middle, 10: tail}
+		cleaned = directory{0: head[:1], 5: middle[1:], 10: tail}
+	)
+	for name, c := range map[string]struct {
+		uploads []directory
+		wantErr string
+	}{
+		"in order":                       {uploads: []directory{whole, cleaned}},
+		"a backup second":                {uploads: []directory{cleaned, whole}},
+		"retention has taken the record": {uploads: []directory{whole, {5: middle[1:], 10: tail}}},
+		"the marker was never uploaded":  {uploads: []directory{{0: head}, cleaned}},
+		"a short backup second":          {uploads: []directory{cleaned, {0: head}}},
+		"the marker is only in an old copy": {
+			uploads: []directory{{0: head, 5: middle}, {5: middle[1:], 10: tail, 13: nil}}, wantErr: "compaction removed its abort marker",
+		},
+	} {
+		a := newArchive(t)
+		for _, dir := range c.uploads {
+			for base, batches := range dir {
+				a.write(base, ".log", batches...)
+			}
+			a.run("upload --all " + a.dir)
+			for base := range dir {
+				a.remove(base)
+			}
+		}
+		out, _, err := a.try("consume --topic t --isolation-level read_committed")
+		assert.NotContains(t, strings.Fields(out), "4", name)
+		if c.wantErr != "" {
+			assert.ErrorContains(t, err, c.wantErr, name)
+		} else {
+			assert.NoError(t, err, name)
+			assert.Equal(t, numbers(0, 3, 6, 10), strings.Fields(out), name)
+		}
+	}
+}
+
+func TestUploadSavesTheBatchesBeforeADamagedTail(t *testing.T) {
+	a := newArchive(t)
+	log := numbered(0, 10)
+	log[len(log)-3] ^= 1
+	a.write(0, ".log", log)
+	_, _, err := a.try("upload --all " + a.dir)
+	assert.ErrorContains(t, err, "fails its checksum, and was left out")
+	a.requireEverywhere(numbers(0, 9))
+
+	a.write(0, ".log", numbered(0, 11), bytes.Repeat([]byte{0xa7}, 200))
+	_, notes := a.run("upload --all " + a.dir)
+	assert.Contains(t, notes, "left out 200 bytes")
+	a.requireEverywhere(numbers(0, 11))
+}
+
+func TestUploadSaysThatKafkaHasDeletedSomeOfTheRecords(t *testing.T) {
+	a := newArchive(t)
+	a.write(0, ".log", numbered(0, 9))
+	require.NoError(t, os.WriteFile(filepath.Join(a.dir, "..", "log-start-offset-checkpoint"), []byte("0\n2\nt 1 9\nt 0 6\n"), 0o600))
+	_, notes := a.run("upload --all " + a.dir)
+	assert.Contains(t, notes, "deleted the records below offset 6")
+}
+
 func TestUploadFinishesAnInterruptedSwap(t *testing.T) {
 	a := newArchive(t)
 	a.write(0, ".log.deleted", numbered(0, 4))
@@ -302,7 +380,7 @@ func clean(random *rand.Rand, log []entry, below int64) []entry {
 	})
 }
 
-func TestCopiesFromBeforeAndAfterCompactionReadAsTheDirectoryDoes(t *testing.T) {
+func TestCopiesFromBeforeAndAfterCompactionKeepEachTransactionsOutcome(t *testing.T) {
 	for seed := range uint64(12) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
@@ -310,6 +388,12 @@ func TestCopiesFromBeforeAndAfterCompactionReadAsTheDirectoryDoes(t *testing.T) 
 			log, epochs := randomTransactions(random)
 			require.NoError(t, os.WriteFile(filepath.Join(a.dir, kafkafile.LeaderEpochs), kafkafile.FormatEpochs(epochs), 0o600))
 			end := int64(len(log))
+			var everCommitted []string
+			for _, e := range log {
+				if e.outcome == committed {
+					everCommitted = append(everCommitted, fmt.Sprint(e.offset))
+				}
+			}
 			var bases []int64
 			for base := int64(0); base < end; base += 1 + random.Int64N(6) {
 				bases = append(bases, base)
@@ -337,8 +421,10 @@ func TestCopiesFromBeforeAndAfterCompactionReadAsTheDirectoryDoes(t *testing.T) 
 							visible = append(visible, fmt.Sprint(e.offset))
 						}
 					}
-					require.ElementsMatch(t, visible, a.consume(readCommitted))
-					require.ElementsMatch(t, all, a.consume(readUncommitted))
+					got := a.consume(readCommitted)
+					require.Subset(t, got, visible)
+					require.Subset(t, everCommitted, got)
+					require.Subset(t, a.consume(readUncommitted), all)
 					require.NoError(t, a.onStore("verify"))
 				}
 				below := bases[random.IntN(len(bases))]

@@ -185,13 +185,37 @@ func (r *Reader) findAbort(ctx context.Context, l log, open txn.Open, offset int
 		if err != nil {
 			return nil, err
 		}
-		if ended, abort := next.Outcome(open.ProducerID, offset); ended {
-			return abort, nil
+		ended, abort := next.Outcome(open.ProducerID, offset)
+		if err := r.checkMarkerKept(ctx, l, open, offset, abort); ended || err != nil {
+			return abort, err
 		}
 		offset = next.until
 	}
 	return nil, errkind.Unavailable.Errorf("the transaction of producer %d at offset %d of %s has no marker, though a later snapshot has it closed",
 		open.ProducerID, open.FirstOffset, l.Partition)
+}
+
+// checkMarkerKept fails if a transaction was aborted at or after an offset, and the compacted copy that is read
+// there lacks the marker. Its records then come from an earlier copy, and a client would take them as committed.
+func (r *Reader) checkMarkerKept(ctx context.Context, l log, open txn.Open, offset int64, found *txn.Aborted) error {
+	place, _, err := r.Tier.Catalog.Seek(l.View, offset)
+	if err != nil || place.WholeCopy.ID.IsZero() {
+		return err
+	}
+	record, err := r.Tier.Catalog.Record(place.WholeCopy)
+	if err != nil || record.Metadata == nil {
+		return err
+	}
+	whole, err := r.runOf(ctx, l, catalog.Place{Segment: record, ID: place.WholeCopy, From: offset, Until: record.Metadata.EndOffset + 1})
+	if err != nil {
+		return err
+	}
+	_, abort := whole.Outcome(open.ProducerID, offset)
+	if abort == nil || abort.MarkerOffset >= place.Until || found != nil && found.MarkerOffset == abort.MarkerOffset {
+		return nil
+	}
+	return errkind.DataLoss.Errorf("the transaction at offset %d of %s was aborted, but compaction removed its abort marker from segment %s: "+
+		"delete that segment, so that the earlier copy is read", open.FirstOffset, l.Partition, place.ID.ID)
 }
 
 // noteAborted adds to the next frame the aborted transactions that overlap the offsets [from, until).

@@ -65,7 +65,8 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 			return found
 		}
 		// Under read_committed even a hosted log may need the store.
-		if l, err := f.Logs.Hosted(wanted.Partition); l != nil && !f.ReadCommitted || err != nil || len(f.parts) == 1 {
+		local, err := f.Logs.Hosted(wanted.Partition)
+		if local != nil && !f.ReadCommitted || err != nil || len(f.parts) == 1 {
 			open().apply()
 			continue
 		}
@@ -75,9 +76,12 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 		p.pending = true
 		f.pending++
 		lookups.Go(func() {
-			f.slots <- struct{}{}
+			// A hosted log must not queue behind lookups that the store has stalled.
+			if local == nil {
+				f.slots <- struct{}{}
+				defer func() { <-f.slots }()
+			}
 			f.found <- open()
-			<-f.slots
 		})
 	}
 }

@@ -1,7 +1,9 @@
 package partitiondir
 
 import (
+	"fmt"
 	"math"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -118,4 +120,19 @@ func swapEnd(open Opener, path string) (int64, error) {
 	// Damage is reported when the segment is opened.
 	found, err := walkBatches(file, 0, info.Size())
 	return found.nextOffset, err
+}
+
+// LogStartOffset returns the offset below which the broker has deleted a directory's records, which
+// its log directory notes. It returns 0 if there is no such note, or the note cannot be read.
+func LogStartOffset(dir string) int64 {
+	p := PartitionOf(filepath.Join(dir, kafkafile.PartitionMetadata))
+	content, _ := os.ReadFile(filepath.Join(dir, "..", "log-start-offset-checkpoint"))
+	entries, _ := kafkafile.ParseList(content)
+	for _, entry := range entries {
+		if text, ok := strings.CutPrefix(entry, fmt.Sprintf("%s %d ", p.Topic, p.Number)); ok {
+			offset, _ := strconv.ParseInt(text, 10, 64)
+			return offset
+		}
+	}
+	return 0
 }

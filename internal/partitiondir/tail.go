@@ -20,8 +20,11 @@ type Recovered struct {
 	NextOffset int64
 	// CompactedFrom is below NextOffset if no batch covers the offsets between them.
 	CompactedFrom int64
-	// TornBytes is the length of a last batch that was only partly written.
+	// TornBytes is the length of what a crash left after the last whole batch.
 	TornBytes int64
+	// Damage is set if the newest segment's last batch was left out because it is damaged. A crash
+	// can cause that, but so can a bad disk, long after the batch was acknowledged.
+	Damage error
 }
 
 // Recover opens a listed segment. Like Kafka, it leaves out preallocated zeros, and a partly written batch
@@ -53,6 +56,9 @@ func (r *Recovered) findEnd() error {
 	}
 	if err == nil && found.end != size {
 		found, err = r.cutTail(found, size)
+	} else if err == nil && size > 0 && r.listed.NextBaseOffset == 0 && !soundBatchAt(r.Log, found.lastPosition, size) {
+		r.Damage = &batch.CorruptError{Position: found.lastPosition, Reason: "it fails its checksum, and was left out"}
+		found, err = walkBatches(r.Log, 0, found.lastPosition)
 	}
 	r.Metadata.SegmentSizeInBytes = found.end
 	r.CompactedFrom = max(found.nextOffset, r.listed.BaseOffset)
@@ -92,17 +98,15 @@ func (r *Recovered) cutTail(found batches, size int64) (batches, error) {
 		return found, nil
 	}
 	reason := "the file ends inside it"
-	h, err := readHeader(r.Log, found.end)
-	if damage, ok := errors.AsType[*batch.CorruptError](err); ok {
-		reason = damage.Reason
+	if _, err := readHeader(r.Log, found.end); errors.Is(err, batch.ErrCorrupt) {
+		reason = "no batch begins there"
 	}
-	cutShort := rest < batch.HeaderSize || err == nil && h.Size > rest
-	if !newest || !cutShort {
+	if !newest {
 		return found, &batch.CorruptError{Position: found.end, Reason: reason}
 	}
-	// A damaged length also makes a batch seem to run past the end.
+	// What a crash leaves has no sound batch after it. Damage in the middle of the file does.
 	if later, err := findSoundBatch(r.Log, found, written, size); err != nil || later > 0 {
-		reason = fmt.Sprintf("its length runs over the sound batch at position %d", later)
+		reason = fmt.Sprintf("it is followed by a sound batch, at position %d", later)
 		return found, cmp.Or[error](err, &batch.CorruptError{Position: found.end, Reason: reason})
 	}
 	r.TornBytes = rest

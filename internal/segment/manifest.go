@@ -1,6 +1,7 @@
 package segment
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -184,14 +185,7 @@ func (m *Manifest) Chunks() int64 { return ceilDiv(m.Size, m.ChunkBytes) }
 
 // CheckObjects compares a listing with what the manifest promises.
 func (m *Manifest) CheckObjects(found Objects) error {
-	for _, want := range []store.Object{{Key: DataName, Size: m.DataBytes}, {Key: IndexesName, Size: m.IndexesBytes}} {
-		if object, ok := found.ByName[want.Key]; !ok {
-			return errkind.DataLoss.Errorf("%s%s is missing", found.ID.Dir(), want.Key)
-		} else if object.Size != want.Size {
-			return errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want.Size)
-		}
-	}
-	return nil
+	return cmp.Or(found.CheckSize(DataName, m.DataBytes), found.CheckSize(IndexesName, m.IndexesBytes))
 }
 
 // check validates every number that a reader uses as an index or as the size of an allocation.

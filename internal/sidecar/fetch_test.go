@@ -292,6 +292,19 @@ func TestADamagedBaseOffsetIsNeverServed(t *testing.T) {
 	require.NoError(t, os.WriteFile(path, sound, 0o600))
 }
 
+func TestAHostedLogIsReadCommittedBesideManyStalledLookups(t *testing.T) {
+	r := newRig(t)
+	r.produce("local", hundred(0))
+	_, release := r.steps.hold(func(s step) bool { return !s.writes() })
+	defer release()
+	request := &pb.FetchRequest{MaxWaitMs: new(int64(500)), IsolationLevel: pb.IsolationLevel_ISOLATION_LEVEL_READ_COMMITTED}
+	for i := range 60 {
+		request.Partitions = append(request.Partitions, &pb.FetchPartition{Topic: "unknown" + itoa(i)})
+	}
+	request.Partitions[40].Topic = "local"
+	assert.NotEmpty(t, r.fetch(t, request)["local"].batches)
+}
+
 // The store never answers here, so a fetch that waited for it would never end.
 func TestAStalledStoreDoesNotHoldUpAReplyWithLocalPartitions(t *testing.T) {
 	r := newRig(t)

@@ -63,6 +63,7 @@ type Catalog struct {
 	locks   background.Locks[ids.SegmentID]
 	crawl   *crawl
 
+	cleaned     *lru.Cache[cleanedKey, int64]
 	summarizing *background.Pass
 	summaries   cache.Memo[summaryRead, map[ids.ID]summaryEntry]
 
@@ -88,6 +89,7 @@ func New(options Options) *Catalog {
 		options: options, bucket: options.Uploader.Bucket, meta: options.Metadata, work: background.NewGroup(),
 		unreadable: map[ids.SegmentID]error{}, scopes: scopes, changed: map[ids.Partition]bool{},
 	}
+	c.cleaned, _ = lru.New[cleanedKey, int64](rememberedScopes)
 	c.summaries = cache.NewMemo[summaryRead](c.work, summaryCacheBytes, func(entries map[ids.ID]summaryEntry) int64 {
 		return 512 * int64(1+len(entries))
 	})

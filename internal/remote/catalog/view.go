@@ -31,24 +31,42 @@ type Place struct {
 	ID ids.SegmentID
 	// From is the first offset to read here, and Until the first to read elsewhere.
 	From, Until int64
+	// WholeCopy, unless it is zero, has these offsets as they were before compaction.
+	WholeCopy ids.SegmentID
 }
 
 // Seek returns the first place at or after an offset, by the metadata alone.
 func (c *Catalog) Seek(v View, offset int64) (place Place, ok bool, err error) {
+	return c.seek(v, offset, func(found candidates, at int64) (metadata.Found, ids.SegmentID, error) {
+		return c.chooseCopy(v, found, at)
+	})
+}
+
+func (c *Catalog) seek(
+	v View, offset int64, choose func(candidates, int64) (metadata.Found, ids.SegmentID, error),
+) (place Place, ok bool, _ error) {
 	for i, epoch := range v.History {
 		from, end := max(offset, epoch.Offset), v.History.End(i)
 		if from >= end {
 			continue
 		}
 		found, err := c.find(v, epoch.Epoch, from)
-		if err == nil && !v.Hosted {
-			found, err = c.chooseCopy(KeyOf(v.Partition, false), epoch.Epoch, max(from, found.FirstOffset), found)
+		if errors.Is(err, metadata.ErrNotFound) || err == nil && found.FirstOffset >= end {
+			continue
 		}
-		if err == nil && found.FirstOffset < end {
-			return Place{found.Segment, IDOf(found.Segment), max(from, found.FirstOffset), min(found.LastOffset+1, end)}, true, nil
-		} else if err != nil && !errors.Is(err, metadata.ErrNotFound) {
+		from = max(from, found.FirstOffset)
+		if err == nil && !v.Hosted {
+			var copies candidates
+			if copies, err = c.candidatesAt(v, epoch.Epoch, from, found); err == nil {
+				found, place.WholeCopy, err = choose(copies, from)
+			}
+		}
+		if err != nil {
 			return place, false, err
 		}
+		place.Segment, place.ID = found.Segment, IDOf(found.Segment)
+		place.From, place.Until = from, min(found.LastOffset+1, end)
+		return place, true, nil
 	}
 	return place, false, nil
 }
