@@ -12,7 +12,8 @@ type Summary struct {
 	ProtocolType string
 }
 
-// Description is a group with its members. Only a stable group shows its protocol, metadata and assignments.
+// Description is a group with its members. Only a stable group shows its protocol and metadata. During a
+// rebalance, members show the assignments that they had before it.
 type Description struct {
 	Summary
 	Protocol string
@@ -51,17 +52,20 @@ func (c *Coordinator) Describe(id string) Description {
 		return Description{Summary: Summary{ID: id, State: Dead}}
 	}
 	description := Description{Summary: g.summary(), Members: g.describeMembers(g.state == Stable)}
+	for i, m := range description.Members {
+		description.Members[i].Assignment = g.members[m.MemberID].assignment
+	}
 	if g.state == Stable {
 		description.Protocol = g.protocol
 	}
 	return description
 }
 
-func (g *group) describeMembers(inFull bool) (members []Member) {
+func (g *group) describeMembers(withMetadata bool) (members []Member) {
 	for _, m := range g.membersByArrival() {
 		described := Member{Identity: Identity{m.id, m.instanceID}, ClientID: m.clientID, ClientHost: m.clientHost}
-		if inFull {
-			described.Metadata, described.Assignment = m.metadata(g.protocol), m.assignment
+		if withMetadata {
+			described.Metadata = m.metadata(g.protocol)
 		}
 		members = append(members, described)
 	}

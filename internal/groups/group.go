@@ -141,7 +141,6 @@ func (g *group) completeJoins() {
 	g.coordinator.rebalances++
 	for _, m := range members {
 		m.isNew, m.synced = false, false
-		g.setAssignment(m, nil)
 		g.answerJoin(m, g.joinResult(m))
 	}
 	g.setDeadline(g.removeUnsynced)

@@ -312,3 +312,20 @@ func TestAnAssignmentOverALimitFailsTheRebalance(t *testing.T) {
 		})
 	}
 }
+
+func TestMembersShowTheirLastAssignmentDuringARebalance(t *testing.T) {
+	inFakeTime(t, func(t *testing.T, r *rig) {
+		members, generation := r.stabilize("")
+		leader := members[0]
+		requireShown := func(state State, assignment string) {
+			require.Equal(t, state, r.state())
+			require.Equal(t, assignment, string(r.Describe("g").Members[0].Assignment))
+		}
+		r.join(joinAs(Identity{}))
+		requireShown(PreparingRebalance, leader.MemberID)
+		r.joined(r.join(joinAs(leader)))
+		requireShown(CompletingRebalance, leader.MemberID)
+		require.Empty(t, answered(t, r.sync(leader, generation+1, nil)).Assignment)
+		requireShown(Stable, "")
+	})
+}

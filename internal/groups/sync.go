@@ -82,14 +82,14 @@ func (g *group) assign(assignments map[string][]byte) {
 }
 
 func (g *group) checkAssignments(assignments map[string][]byte) error {
-	var total int64
-	for id := range g.members {
+	var growth int64
+	for id, m := range g.members {
 		if len(assignments[id]) > maxAssignmentBytes {
 			return g.coordinator.refuse(ErrTooLarge, g.id, "a member's assignment may have %d bytes", maxAssignmentBytes)
 		}
-		total += int64(len(assignments[id]))
+		growth += int64(len(assignments[id]) - len(m.assignment))
 	}
-	return g.checkMemberBytes(ErrTooLarge, total)
+	return g.checkMemberBytes(ErrTooLarge, growth)
 }
 
 func (g *group) assignmentOf(m *member) syncReply {

@@ -121,6 +121,10 @@ func (s *Server) read(
 	}
 	query.Reserve = func() int64 {
 		allowed = reply.memory.Reserve(min(wanted, query.MaxBytes))
+		if allowed >= wanted {
+			// The partitions' limits bound the reply. A first batch above its own must not use up the others'.
+			return query.MaxBytes
+		}
 		return allowed
 	}
 	if !prompt && wait > 0 {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tiercel/tiercel/internal/fetch"
@@ -13,9 +12,6 @@ import (
 	"github.com/tiercel/tiercel/internal/txn"
 	"github.com/tiercel/tiercel/localog/batch"
 )
-
-// firstZstdVersion is the version of Fetch from which clients can unpack zstd.
-const firstZstdVersion = 10
 
 // fetched is one partition's part of a reply.
 type fetched struct {
@@ -73,9 +69,6 @@ func (r *fetchReply) usable(p *fetched, data []byte) int64 {
 		}
 		used := p.batchEnd - p.size
 		h, err := batch.ParseHeader(data[used:])
-		if err == nil && h.Codec() == batch.Zstd && r.Version < firstZstdVersion {
-			err = kerr.UnsupportedCompressionType
-		}
 		if p.refused = err == nil && !r.memory.Grow(r.size+used+h.Size); p.refused || err != nil {
 			p.err, p.closed = err, true
 			return used

@@ -49,8 +49,22 @@ func (s *Server) metadata(c *call, request *kmsg.MetadataRequest) (kmsg.Response
 	case len(names) > 0:
 		reply.Topics, err = s.describeTopics(c, distinct(names), s.localLogs(), s.directory.Layout)
 	}
+	if request.IncludeClusterAuthorizedOperations {
+		reply.AuthorizedOperations = 1 << kmsg.ACLOperationDescribe
+		if c.rights.Topic(auth.Read, "") {
+			reply.AuthorizedOperations |= 1 << kmsg.ACLOperationDescribeConfigs
+		}
+	}
+	for i, topic := range reply.Topics {
+		if request.IncludeTopicAuthorizedOperations && topic.Topic != nil && c.rights.Topic(auth.Read, *topic.Topic) {
+			reply.Topics[i].AuthorizedOperations = topicOperations
+		}
+	}
 	return reply, err
 }
+
+// topicOperations are what the right to read a topic allows, in Kafka's terms.
+const topicOperations = 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationDescribe | 1<<kmsg.ACLOperationDescribeConfigs
 
 func distinct[T comparable](values []T) []T {
 	seen := map[T]bool{}

@@ -40,6 +40,12 @@ func (s *Server) listOffsets(c *call, request *kmsg.ListOffsetsRequest) (kmsg.Re
 	}
 	reply, work := kmsg.NewPtrListOffsetsResponse(), newLookups(c)
 	for _, topic := range request.Topics {
+		answered := map[int32]bool{}
+		topic.Partitions = slices.DeleteFunc(topic.Partitions, func(asked kmsg.ListOffsetsRequestTopicPartition) bool {
+			repeated := answered[asked.Partition]
+			answered[asked.Partition] = true
+			return repeated
+		})
 		answers := make([]kmsg.ListOffsetsResponseTopicPartition, len(topic.Partitions))
 		reply.Topics = append(reply.Topics, kmsg.ListOffsetsResponseTopic{Topic: topic.Topic, Partitions: answers})
 		for i, asked := range topic.Partitions {
@@ -76,7 +82,11 @@ func (s *Server) listOffset(
 	case asked.Timestamp >= 0:
 		log, err = s.offsets(ctx, p, &asked.Timestamp, committed)
 	case asked.Timestamp == largestTimestamp:
-		log, err = s.searchLargest(ctx, p, committed)
+		log, err = s.searchLargest(ctx, p)
+		// As in Kafka, there is no answer if that record is not yet stable.
+		if err == nil && committed && log.Found != nil {
+			log, err = s.offsets(ctx, p, new(log.FoundTimestampMs), true)
+		}
 	default:
 		log, err = s.offsets(ctx, p, nil, committed && asked.Timestamp == latest)
 	}
@@ -121,14 +131,14 @@ func (s *Server) offsets(
 
 // searchLargest finds the first record that has the largest timestamp. That is nearly always
 // at the bound, so one search does. Otherwise it halves the range of times that are left.
-func (s *Server) searchLargest(ctx context.Context, p ids.Partition, committed bool) (fetch.Offsets, error) {
+func (s *Server) searchLargest(ctx context.Context, p ids.Partition) (fetch.Offsets, error) {
 	high, err := s.Reader.LargestTimestamp(ctx, p)
 	if err != nil && !errkind.NotFound.Has(err) { // The search tells whether the partition is empty.
 		return fetch.Offsets{}, err
 	}
 	var best fetch.Offsets
 	for low, probe := int64(0), max(high, 0); ; probe = low + (high-low)/2 {
-		log, err := s.offsets(ctx, p, &probe, committed)
+		log, err := s.offsets(ctx, p, &probe, false)
 		if log.Found != nil || best.Found == nil {
 			best = log
 		}
