@@ -13,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
@@ -123,12 +124,21 @@ func (c *comparison) listOffsets(version int16) {
 	if c.random.IntN(20) == 0 {
 		request.Topics[0].Partitions = slices.Repeat(request.Topics[0].Partitions, 2)
 	}
-	want, got := ask[*kmsg.ListOffsetsResponse](c.kafka, request), ask[*kmsg.ListOffsetsResponse](c.listener, request)
+	want, got := c.brokersOffsets(request), ask[*kmsg.ListOffsetsResponse](c.listener, request)
 	if answer := &want.Topics[0].Partitions[0]; answer.ErrorCode == 0 {
 		c.cutOffAtBucketEnd(answer, p, timestamp, isolation)
 		answer.LeaderEpoch = -1 // The listener reports none for a broker's history.
 	}
 	c.same(fmt.Sprint("the offset at ", min(timestamp, 0), ", ", isolation), request, want, got)
+}
+
+// brokersOffsets asks again when the broker's search of a tiered topic times out.
+func (c *comparison) brokersOffsets(request *kmsg.ListOffsetsRequest) (reply *kmsg.ListOffsetsResponse) {
+	await(c.t, "the broker's search", func() error {
+		reply = ask[*kmsg.ListOffsetsResponse](c.kafka, request)
+		return errUnless(reply.Topics[0].Partitions[0].ErrorCode != kerr.RequestTimedOut.Code, reply)
+	})
+	return reply
 }
 
 // cutOffAtBucketEnd turns the broker's answer into that for a log which ends where the bucket does.
@@ -145,7 +155,7 @@ func (c *comparison) cutOffAtBucketEnd(
 			return cmp.Compare(a.MaxTimestamp, b.MaxTimestamp)
 		})
 		search := listOffsetsRequest(7, c.topic.name, answer.Partition, largest.MaxTimestamp)
-		*answer = ask[*kmsg.ListOffsetsResponse](c.kafka, search).Topics[0].Partitions[0]
+		*answer = c.brokersOffsets(search).Topics[0].Partitions[0]
 		fallthrough
 	case timestamp >= 0:
 		if answer.Offset >= p.ends[isolation] {

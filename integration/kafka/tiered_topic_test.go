@@ -74,6 +74,9 @@ func tierTopic(c *cluster, store *bucket, name string, random *rand.Rand) *tiere
 	w.run(100)
 	b.stop()
 	c.start()
+	// A restart during a copy would leave a segment in the bucket twice, and upset the count of segments.
+	// The broker keeps its own copy of each, so that what it answers owes nothing to Tiercel.
+	c.do("alter", name, "remote.storage.enable=true")
 	w.run(100)
 	w.finish()
 

@@ -43,8 +43,7 @@ type topicWriter struct {
 	open map[int]bool
 }
 
-// newTopicWriter creates a tiered topic. The broker keeps its own copy of every segment, so
-// that what it answers owes nothing to Tiercel.
+// newTopicWriter creates the topic.
 func newTopicWriter(b *broker, topic string, random *rand.Rand) *topicWriter {
 	w := &topicWriter{t: b.t, topic: topic, random: random, open: map[int]bool{}}
 	name, size, _ := strings.Cut(b.release.tinySegments(tinySegmentBytes), "=")
@@ -52,9 +51,7 @@ func newTopicWriter(b *broker, topic string, random *rand.Rand) *topicWriter {
 		Version: 4, TimeoutMillis: int32(waitLimit.Milliseconds()),
 		Topics: []kmsg.CreateTopicsRequestTopic{{
 			Topic: topic, NumPartitions: numPartitions, ReplicationFactor: 1,
-			Configs: []kmsg.CreateTopicsRequestTopicConfig{
-				{Name: name, Value: &size}, {Name: "remote.storage.enable", Value: new("true")},
-			},
+			Configs: []kmsg.CreateTopicsRequestTopicConfig{{Name: name, Value: &size}},
 		}},
 	})
 	require.Zero(b.t, created.Topics[0].ErrorCode, asJSON(created))
