@@ -62,6 +62,12 @@ func TestModel(t *testing.T) {
 			t.Fatalf("%s\nseed %d, schedule number %d: %s", w.schedule(), seed, seed-*modelSeed+1, w.violation)
 		}
 	}
+	// These seeds once lost a record, and lie beyond the usual run.
+	for _, seed := range []uint64{5508, 39280, 51729} {
+		w := newWorld(seed, variants, happened)
+		w.run()
+		require.Empty(t, w.violation, "seed %d", seed)
+	}
 	t.Log(happened)
 	if *modelSchedules >= 1000 {
 		for _, event := range []string{"append", "adopt", "release", "trim", "repair", "delete log", "late write"} {

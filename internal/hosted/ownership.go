@@ -62,6 +62,13 @@ func (l *Log) reconcile(ctx context.Context) error {
 	local := l.snapshot()
 	switch logstate.Judge(c.Claim, local, newest) {
 	case logstate.Accept:
+		// A late write of ours may have filled a number that another owner had used and pruned
+		// since the listing. So a proposal counts only if a later listing has nothing newer.
+		if c.State == nil || newest.WriteID != c.State.WriteID {
+			if err := l.logs.catalog.CheckState(ctx, l.Partition, newest.Number); err != nil {
+				return errkind.Unavailable.Errorf("%s: %w", l.Partition, err)
+			}
+		}
 		return l.accept(newest)
 	case logstate.Publish:
 		return l.publish(ctx, false)
