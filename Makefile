@@ -53,6 +53,11 @@ test-kafka: ## Run the plugin's tests, and those with real brokers of one Kafka 
 test-kafka-all: ## Run them with Kafka 3.9, 4.0 and 4.4, and with mixed clusters
 	TIERCEL_TEST_KAFKA=all go test -count=1 -timeout 60m -run '^TestKafka' ./integration/kafka
 
+.PHONY: test-clients
+test-clients: ## Read a killed broker's topic from the listener with real clients
+	scripts/clients.sh
+	go test -count=1 -timeout 30m -run '^TestClients' ./integration/kafka
+
 test-seaweedfs: ## Run the store conformance suite on SeaweedFS
 	TIERCEL_TEST_SEAWEEDFS=1 go test -count=1 -run SeaweedFS ./store ./internal/storeclient
 
@@ -114,6 +119,7 @@ lint: ## Run the linters, and check that generated files are current
 	golangci-lint run
 	go test -count=1 -run '^TestImportsFollow' ./integration
 	cd integration/deploy && golangci-lint run && go mod tidy -diff
+	cd integration/clients && golangci-lint run && go mod tidy -diff
 	buf lint
 	mvn -B -q -f plugin spotless:check
 	mvn -B -q -f integration/kafka/java spotless:check

@@ -161,7 +161,7 @@ func TestAReadCommittedKafkaConsumerGetsOnlyCommittedRecords(t *testing.T) {
 	assert.Equal(t, []testlog.Record{{Offset: 5, Value: []byte("plain")}}, r.poll(client, 1))
 }
 
-func TestKafkaClientsGetOldFormatsAsTheyAreAndZstdOnlyIfTheyKnowIt(t *testing.T) {
+func TestKafkaClientsGetOldFormatsAndZstdAsTheyAre(t *testing.T) {
 	t.Parallel()
 	old := kmsg.MessageV1{Magic: 1, MessageSize: 25, Timestamp: testlog.FirstTimestamp, Value: []byte("old")}
 	message := old.AppendTo(nil)
@@ -180,9 +180,7 @@ func TestKafkaClientsGetOldFormatsAsTheyAreAndZstdOnlyIfTheyKnowIt(t *testing.T)
 		r.poll(r.franz(kgo.ConsumeTopics("t")), 2))
 	w, request := r.wire(), fetchOf(0, "t")
 	request.Version = 9
-	assert.Equal(t, message, w.fetch(request)[0].RecordBatches)
-	request.Topics[0].Partitions[0].FetchOffset = 1
-	w.requireCode(kerr.UnsupportedCompressionType, w.fetch(request)[0].ErrorCode)
+	assert.Equal(t, slices.Concat(message, packed), w.fetch(request)[0].RecordBatches)
 }
 
 func TestKafkaClientsThatStopReadingKeepNoMemoryFromOthers(t *testing.T) {
