@@ -31,6 +31,9 @@ linters:
             - {pkg: github.com/tiercel/tiercel/internal/kafkaapi, desc: neither protocol imports the other}
         wire-format:
           files: ["**/internal/**", "!**/internal/{kafkaapi,testenv}/**", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/twmb/franz-go/pkg/kbin # integers and strings, with no requests
           deny:
             - {pkg: github.com/twmb/franz-go, desc: only kafkaapi knows Kafka's wire format}
         pure-decisions:

@@ -72,6 +72,19 @@ func TestTheBucketsCopyIsReplacedOnlyByASoundOne(t *testing.T) {
 	}
 }
 
+func TestASegmentThatMustStayDoesNotHoldUpLaterCopies(t *testing.T) {
+	r := newRig(t, keepLocal)
+	r.tier("a")
+	require.NoError(t, os.Remove(r.storedPath(0, segment.IndexesName)))
+	r.restart(releaseAtOnce)
+	r.flip(r.localPath(0), batch.HeaderSize+3, 1)
+	for _, value := range []string{"b", "c", "d"} {
+		r.seal(value)
+	}
+	assert.Equal(t, errkind.DataLoss, errkind.KindOf(r.pass(t0)))
+	assert.EqualValues(t, 4, r.find(t0).state().End())
+}
+
 func TestACopyThatIsAboutToBeDeletedDoesNotCount(t *testing.T) {
 	r := newRig(t, keepLocal)
 	r.tier("a")

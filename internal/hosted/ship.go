@@ -12,6 +12,7 @@ import (
 // ship copies the sealed segments that are not yet tiered, oldest first, and
 // writes the state after each.
 func (l *Log) ship(ctx context.Context) error {
+	releasing := true
 	for _, segment := range l.segments() {
 		if !segment.Synced || !l.settings().RemoteStorageEnable {
 			break
@@ -24,13 +25,12 @@ func (l *Log) ship(ctx context.Context) error {
 			return err
 		}
 		err := l.lockAndChange(ctx, func(s logstate.State) logstate.State { return s.TieredUntil(segment.NextOffset) })
-		if err == nil {
-			// A backlog frees the disk as it goes.
-			err = l.release(ctx)
-		}
 		if err != nil {
 			return err
 		}
+		// A backlog frees the disk as it goes. A segment that must stay does not hold up the copies:
+		// the pass tries to release it again, and reports why it cannot.
+		releasing = releasing && l.release(ctx) == nil
 	}
 	return nil
 }

@@ -127,11 +127,16 @@ func (s *Server) read(
 		}
 		return allowed
 	}
-	if !prompt && wait > 0 {
+	// Even a reader that is answered at once keeps its MaxWait, and so shares the check for new segments.
+	query.MaxWait = max(wait, 0)
+	if prompt {
+		now := make(chan struct{})
+		close(now)
+		query.Hurry = now
+	} else if wait > 0 {
 		var stop func()
 		query.Hurry, stop = s.hurry()
 		defer stop()
-		query.MaxWait = wait
 	}
 	var tally fetch.Tally
 	cut, err := s.Reader.Fetch(c.ctx, query, func(frame fetch.Reply) error {

@@ -62,7 +62,12 @@ func (s *Server) listOffsets(c *call, request *kmsg.ListOffsetsRequest) (kmsg.Re
 				default:
 					err = s.listOffset(ctx, c, name, asked, request.IsolationLevel == readCommitted, answer)
 				}
-				answer.ErrorCode = s.code(c, name, err, storageError(request.Version, 3))
+				retriable := storageError(request.Version, 3)
+				answer.ErrorCode = s.code(c, name, err, retriable)
+				// librdkafka 2.0 takes CORRUPT_MESSAGE here as final, and resets its position, by default to the end.
+				if answer.ErrorCode == kerr.CorruptMessage.Code {
+					answer.ErrorCode = retriable.Code
+				}
 			})
 		}
 	}

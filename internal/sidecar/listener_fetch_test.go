@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/stretchr/testify/assert"
@@ -139,7 +140,7 @@ func TestHolesAndDamageAreErrorsThatResetNoKafkaConsumer(t *testing.T) {
 		assert.Contains(t, r.status(t, topic).LastError, "a read failed")
 		assert.Contains(t, r.listenerStatus(t).LastError, "Fetch of "+topic+"-0")
 	}
-	w.requireCode(kerr.CorruptMessage, w.listOffset("holed", 0, testlog.FirstTimestamp+1500).ErrorCode)
+	w.requireCode(kerr.KafkaStorageError, w.listOffset("holed", 0, testlog.FirstTimestamp+1500).ErrorCode)
 }
 
 func TestAReadCommittedKafkaConsumerGetsOnlyCommittedRecords(t *testing.T) {
@@ -205,4 +206,31 @@ func TestKafkaClientsThatStopReadingKeepNoMemoryFromOthers(t *testing.T) {
 		assert.Equal(t, len(log.Bytes()), len(w.fetch(request)[0].RecordBatches))
 		assert.Contains(t, r.listenerStatus(t).LastError, "has not read its reply")
 	})
+}
+
+func TestAKafkaReaderAtTheEndIsToldOfAStoreThatHangs(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, withListener)
+	r.handIn("t", hundred(0))
+	w, atEnd := r.wire(), fetchOf(100, "t")
+	atEnd.MinBytes, atEnd.MaxWaitMillis = 1, 100
+	w.requireCode(nil, w.fetch(atEnd)[0].ErrorCode)
+	_, release := r.steps.hold(readsStore)
+	defer release()
+	atEnd.MaxWaitMillis = 30_000
+	w.requireCode(kerr.KafkaStorageError, w.fetch(atEnd)[0].ErrorCode)
+}
+
+func TestAKafkaReaderThatAlsoNamesAnUnknownTopicSharesTheCheckForNewSegments(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, withListener, quiet)
+	r.handIn("t", hundred(0))
+	w, atEnd := r.wire(), fetchOf(100, "t", "no such topic")
+	atEnd.MinBytes, atEnd.MaxWaitMillis = 1, 1
+	w.requireCode(nil, w.fetch(atEnd)[0].ErrorCode)
+	before, started := r.steps.count("list", ""), time.Now()
+	for time.Since(started) < 2*time.Second {
+		w.requireCode(nil, w.fetch(atEnd)[0].ErrorCode)
+	}
+	assert.LessOrEqual(t, r.steps.count("list", "")-before, 2+int(time.Since(started)/time.Second))
 }

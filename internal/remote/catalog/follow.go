@@ -11,6 +11,7 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/storeclient"
 	"github.com/tiercel/tiercel/metadata"
 	"github.com/tiercel/tiercel/store"
 )
@@ -69,10 +70,16 @@ func (c *Catalog) follow(ctx context.Context, name ids.Partition) (*LogState, er
 	latest := f.latest
 	c.mu.Unlock()
 	if latest != nil {
-		if _, err := latest.Wait(ctx); errors.Is(err, ErrConflict) {
+		soon, cancel := context.WithTimeout(ctx, storeclient.ShortTimeout)
+		defer cancel()
+		_, err := latest.Wait(soon)
+		switch {
+		case errors.Is(err, ErrConflict):
 			c.expire(name)
 			return c.catchUp(ctx, scopeOf(name), current)
-		} else if err != nil {
+		case err != nil && soon.Err() != nil && ctx.Err() == nil:
+			return nil, errkind.Unavailable.Errorf("the store has not said within %v whether %s has grown", storeclient.ShortTimeout, name)
+		case err != nil:
 			return nil, err
 		}
 	}
