@@ -113,7 +113,7 @@ func (c *Coordinator) checkJoin(r JoinRequest) error {
 	return nil
 }
 
-// copyDistinct keeps the first protocol of each name, so that no member counts twice as its supporter.
+// copyDistinct keeps the first protocol of each name, so that a member who lists one twice has one vote for it.
 func copyDistinct(protocols []Protocol) (distinct []Protocol) {
 	for _, p := range protocols {
 		if !slices.ContainsFunc(distinct, func(kept Protocol) bool { return kept.Name == p.Name }) {

@@ -146,8 +146,8 @@ func (b *bucket) ListUploads(ctx context.Context, req store.ListUploadsRequest) 
 	}
 	found, server, err := b.uploadsUnder(ctx, b.Config.Prefix+req.Key)
 	if err == nil && len(found) == 0 && req.Key == "" && b.Config.Prefix != "" && strings.HasPrefix(server, "MinIO") {
-		// MinIO takes a prefix for a whole key. Without one, it lists the uploads
-		// that it has started since it last came up.
+		// MinIO lists only the uploads whose key equals the prefix. With an empty prefix, it
+		// lists all that it has started since it last came up.
 		if found, _, err = b.uploadsUnder(ctx, ""); errors.Is(err, store.ErrDenied) {
 			return nil, nil
 		}
