@@ -114,6 +114,8 @@ type Topic struct {
 	LocalRetentionBytes int64
 	LocalRetentionMs    int64
 	RemoteStorageEnable bool
+	RemoteTailMs        int64 // -1 is off
+	RemoteTailAck       bool
 }
 
 // invalidError matches ErrInvalid without repeating its text.

@@ -46,7 +46,7 @@ func TestDefaults(t *testing.T) {
 		TopicDefaults: Topic{
 			SegmentBytes: 1 << 30, SegmentMs: 7 * 24 * hourMs, SegmentIndexBytes: 10 << 20, IndexIntervalBytes: 4096, MaxMessageBytes: 1048588,
 			FlushMessages: math.MaxInt64, FlushMs: math.MaxInt64, RetentionBytes: -1, RetentionMs: -1,
-			LocalRetentionBytes: -1, LocalRetentionMs: 7 * 24 * hourMs, RemoteStorageEnable: true,
+			LocalRetentionBytes: -1, LocalRetentionMs: 7 * 24 * hourMs, RemoteStorageEnable: true, RemoteTailMs: -1,
 		},
 	}, static.Config())
 }

@@ -172,6 +172,12 @@ var table = []section{
 				"never, and -2 means the same as `retention.ms`."},
 		{key: "remote.storage.enable", topicKey: "remote.storage.enable", def: "true", field: boolean(func(c *Config) *bool { return &c.TopicDefaults.RemoteStorageEnable }),
 			doc: "Whether rolled segments are copied to the store."},
+		{key: "log.remote.tail.ms", topicKey: "remote.tail.ms", def: "60000", field: millis(unlimited, func(c *Config) *int64 { return &c.TopicDefaults.RemoteTailMs }),
+			doc: "The longest that a record stays on one disk only, while the store works. -1 turns this off, which " +
+				"is the default if `store.url` is not set."},
+		{key: "log.remote.tail.ack", topicKey: "remote.tail.ack", def: "false", field: boolean(func(c *Config) *bool { return &c.TopicDefaults.RemoteTailAck }),
+			doc: "With `true`, a synced append, or one with `acks=all`, is answered only once the store has it, and " +
+				"readers do not see it earlier."},
 	}},
 	{"Kafka listener", []*setting{
 		{key: "kafka.listen", field: optional(hostPortSyntax, func(c *Config) *string { return &c.Kafka.Listen }),

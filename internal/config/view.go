@@ -74,6 +74,10 @@ func (v view) topicSettings() Topic {
 		s.field.assign(&c, v.inForce(s).canonical)
 	}
 	t := c.TopicDefaults
+	// The default store is on the same disk, so a second copy there protects nothing.
+	if v.inForce(byKey["store.url"]).Source == SourceDefault && v.inForce(byKey["log.remote.tail.ms"]).Source == SourceDefault {
+		t.RemoteTailMs = unlimited
+	}
 	if t.LocalRetentionBytes == inherit || exceeds(t.LocalRetentionBytes, t.RetentionBytes) {
 		t.LocalRetentionBytes = t.RetentionBytes
 	}
