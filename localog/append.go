@@ -35,14 +35,49 @@ type Appended struct{ BaseOffset, LastOffset int64 }
 // If it fails, none of them is in the log. The exception is [ErrOffline], after
 // which reopening may find some.
 func (l *Log) Append(batches []byte, opts AppendOptions) (Appended, error) {
+	return finish(l.BeginAppend(batches, opts))
+}
+
+// Pending is an append that has been written, and may not be synced yet.
+type Pending struct {
+	Appended
+	// SegmentBaseOffset is that of the segment which took it.
+	SegmentBaseOffset int64
+
+	log    *Log
+	change int64
+}
+
+// BeginAppend is the first half of [Log.Append]. With it, one goroutine can write
+// several appends in order, which then share a sync. The batches may be reused once
+// it returns. Unless it fails, the caller must call [Pending.Wait].
+func (l *Log) BeginAppend(batches []byte, opts AppendOptions) (Pending, error) {
 	w, err := parseWrite(batches, true)
 	if err == nil {
 		err = w.checkProduced(l.Config(), opts)
 	}
 	if err != nil {
-		return Appended{}, err
+		return Pending{}, err
 	}
 	return l.append(w, opts)
+}
+
+// Wait returns once the append is as durable as it asked to be, and readers can see it.
+func (p Pending) Wait() error {
+	if p.change == 0 {
+		return nil
+	}
+	return p.log.syncThrough(p.change)
+}
+
+func finish(p Pending, err error) (Appended, error) {
+	if err == nil {
+		err = p.Wait()
+	}
+	if err != nil {
+		return Appended{}, err
+	}
+	return p.Appended, nil
 }
 
 // AppendAsFollower adds batches of any magic with the offsets and epochs that
@@ -53,7 +88,7 @@ func (l *Log) AppendAsFollower(batches []byte, opts AppendOptions) (Appended, er
 	if err != nil {
 		return Appended{}, err
 	}
-	return l.append(w, opts)
+	return finish(l.append(w, opts))
 }
 
 // write is an append in progress.
@@ -222,65 +257,59 @@ func (w *write) writeTo(file *files.File, position int64) error {
 	return nil
 }
 
-func (l *Log) append(w *write, opts AppendOptions) (Appended, error) {
+func (l *Log) append(w *write, opts AppendOptions) (Pending, error) {
 	for {
 		l.appendMu.Lock()
-		written, wait, err := l.tryAppend(w, opts)
+		written, first, err := l.tryAppend(w, opts)
 		l.appendMu.Unlock()
-		if err == nil && wait != nil {
-			err = wait()
+		if first == nil {
+			return written, err
 		}
-		if err != nil {
-			return Appended{}, err
-		}
-		if written {
-			return w.offsets(), nil
+		if err := first(); err != nil {
+			return Pending{}, err
 		}
 	}
 }
 
-// tryAppend writes w, or reports that something else must happen first. The
-// caller holds appendMu. It must release that, and then call wait unless it is nil.
-func (l *Log) tryAppend(w *write, opts AppendOptions) (written bool, wait func() error, err error) {
+// tryAppend writes w, or returns what must happen first. The caller holds appendMu,
+// and must release it before it calls first.
+func (l *Log) tryAppend(w *write, opts AppendOptions) (_ Pending, first func() error, err error) {
 	l.mu.Lock()
 	s, config, epochs, err := l.active(), l.config, l.epochs, l.err
 	mustCheckpoint, syncedOffset := l.outrunsRecovery(w.size()), l.syncedOffset
 	l.mu.Unlock()
 	if err != nil {
-		return false, nil, err
+		return Pending{}, nil, err
 	}
 	if w.size() > config.SegmentBytes {
-		return false, nil, fmt.Errorf("%w: it has %d bytes, and segment.bytes is %d", ErrTooLarge, w.size(), config.SegmentBytes)
+		return Pending{}, nil, fmt.Errorf("%w: it has %d bytes, and segment.bytes is %d", ErrTooLarge, w.size(), config.SegmentBytes)
 	}
 	if err := w.place(s.Next, currentEpoch(epochs), opts); err != nil {
-		return false, nil, err
+		return Pending{}, nil, err
 	}
 	if mustCheckpoint {
-		return false, func() error { return l.catchUp(w.size()) }, nil
+		return Pending{}, func() error { return l.catchUp(w.size()) }, nil
 	}
 	if s, err = l.segmentFor(w, s, config); err != nil {
-		return false, nil, err
+		return Pending{}, nil, err
 	}
 
 	synced := !opts.Buffered || config.FlushMs == 0 || w.offsets().LastOffset+1-syncedOffset >= config.FlushMessages
 	if synced && l.isUnnamed(s) {
 		// Giving the segment its final name can fail on a full disk, which must be known before the write.
-		return false, l.Sync, nil
+		return Pending{}, l.Sync, nil
 	}
 	if err := l.fitActive(s, s.Size+w.size()); err != nil {
-		return false, nil, err
+		return Pending{}, nil, err
 	}
 	if err := l.noteEpochs(epochs, w.headers); err != nil {
-		return false, nil, err
+		return Pending{}, nil, err
 	}
 	if err := w.writeTo(s.file, s.Size); err != nil {
-		return false, nil, l.undoWrite(s, err)
+		return Pending{}, nil, l.undoWrite(s, err)
 	}
 	change, err := l.publish(s, w, synced)
-	if change > 0 {
-		wait = func() error { return l.syncThrough(change) }
-	}
-	return true, wait, err
+	return Pending{w.offsets(), s.base, l, change}, nil, err
 }
 
 func (l *Log) isUnnamed(s *segment) bool {

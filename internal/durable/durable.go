@@ -13,12 +13,15 @@ import (
 // Disk is the real filesystem. Only their owner may read the files that it creates.
 var Disk vfs.FS = vfs.OS{Private: true}
 
+// TemporarySuffix ends the name of a file that a crash has left unfinished.
+const TemporarySuffix = ".tmp"
+
 // WriteFile replaces the file at path. Calls for one path must not overlap.
 func WriteFile(path string, content []byte) error { return WriteFileIn(Disk, path, content) }
 
 // WriteFileIn is WriteFile on a filesystem that a test can crash.
 func WriteFileIn(fs vfs.FS, path string, content []byte) error {
-	temporary := path + ".tmp"
+	temporary := path + TemporarySuffix
 	file, err := fs.Open(temporary, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
 	if err != nil {
 		return err

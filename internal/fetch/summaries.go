@@ -137,6 +137,9 @@ func (r *Reader) scanUpTo(ctx context.Context, key runKey, offset int64, scan fu
 // the snapshot is missing or unusable. Its until is 0 if the list of aborted transactions may be
 // incomplete.
 func (r *Reader) kafkaIndexes(ctx context.Context, stored *cache.Segment) (run, error) {
+	if stored.Owner == segment.OwnerHosted {
+		return run{}, nil // A hosted log's snapshots have only its idempotent producers.
+	}
 	found, err := r.runs.Get(ctx, runKey{segment: stored.SegmentID(), from: -1}, func(ctx context.Context) (run, error) {
 		summary, transactional := &txn.Summary{Global: true}, false
 		snapshot, err := stored.Index(ctx, pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT)

@@ -17,12 +17,15 @@ func (ls *Logs) Adopt(ctx context.Context, p ids.Partition) (localog.Offsets, er
 		return localog.Offsets{}, err
 	}
 	// A topic has one adoption at a time, since each may change its settings.
-	for _, name := range []ids.Partition{{Topic: p.Topic, Number: adoptionLock}, p.Name()} {
+	for _, name := range []ids.Partition{{Topic: p.Topic, Number: topicLock}, p.Name()} {
 		unlock, err := ls.lock(ctx, name)
 		if err != nil {
 			return localog.Offsets{}, err
 		}
 		defer unlock()
+	}
+	if err := ls.checkNotDeleting(p.Topic); err != nil {
+		return localog.Offsets{}, err
 	}
 	l, err := ls.adopt(ctx, p)
 	if err != nil {

@@ -1,6 +1,7 @@
 package hosted
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -22,19 +23,11 @@ const (
 func (ls *Logs) Append(
 	ctx context.Context, p ids.Partition, batches []byte, options localog.AppendOptions,
 ) (appended localog.Appended, err error) {
-	if err := ls.catalog.Writable(); err != nil {
-		return appended, err
-	}
-	if l := ls.find(p.Name()); l != nil && !l.checkedOnce.Load() {
-		if err := l.awaitFirstCheck(ctx); err != nil {
-			return appended, err
-		}
-	}
 	write := func(l *Log) (err error) {
 		appended, err = l.append(batches, options)
 		return err
 	}
-	l, err := ls.Hosted(p)
+	l, err := ls.writable(ctx, p)
 	if err == nil && l == nil {
 		l, err = ls.create(ctx, p, write)
 	}
@@ -44,18 +37,37 @@ func (ls *Logs) Append(
 	return appended, err
 }
 
+// writable returns the log that takes p's appends, or nil if this sidecar does not own one.
+func (ls *Logs) writable(ctx context.Context, p ids.Partition) (*Log, error) {
+	if err := cmp.Or(ls.catalog.Writable(), ls.checkNotDeleting(p.Topic)); err != nil {
+		return nil, err
+	}
+	if l := ls.find(p.Name()); l != nil && !l.checkedOnce.Load() {
+		if err := l.awaitFirstCheck(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return ls.Hosted(p)
+}
+
 func (l *Log) append(batches []byte, options localog.AppendOptions) (localog.Appended, error) {
-	total, free, err := l.logs.files.Space(l.local.Dir())
-	if reserve := min(reserveBytes, total/50); err == nil && total > 0 && free-int64(len(batches)) < reserve {
-		return localog.Appended{}, errkind.Exhausted.Errorf(
-			"the disk of %q is full: it has %d bytes free, and %d are kept for tiering", l.local.Dir(), free, reserve)
+	if err := l.checkRoom(len(batches)); err != nil {
+		return localog.Appended{}, err
 	}
 	appended, err := l.local.Append(batches, options)
-	if err == nil && l.removed() {
-		// It may have come too late to be among the files that are kept.
-		return localog.Appended{}, errkind.Unavailable.Errorf("%s was removed during the append", l.Partition)
+	if err = cmp.Or(err, l.checkNotRemoved()); err != nil {
+		return localog.Appended{}, err
 	}
-	return appended, err
+	return appended, nil
+}
+
+func (l *Log) checkRoom(bytes int) error {
+	total, free, err := l.logs.files.Space(l.local.Dir())
+	if reserve := min(reserveBytes, total/50); err == nil && total > 0 && free-int64(bytes) < reserve {
+		return errkind.Exhausted.Errorf(
+			"the disk of %q is full: it has %d bytes free, and %d are kept for tiering", l.local.Dir(), free, reserve)
+	}
+	return nil
 }
 
 // awaitFirstCheck finds out whether the log was adopted while this sidecar was

@@ -91,7 +91,7 @@ func (l *Log) finishDelete(ctx context.Context) error {
 		return err
 	}
 	ls.Log.Info("hosted log deleted", "partition", p.String())
-	if err := ls.endTopic(ctx, p.Topic); err != nil {
+	if err := ls.endTopic(ctx, p.Topic, ids.ID{}); err != nil {
 		ls.Log.Warn("the topic's record is left as it is, so a new topic of this name keeps its identity",
 			"topic", p.Topic, "error", err)
 	}

@@ -1,6 +1,7 @@
 package hosted
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/producers"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/localog"
 )
@@ -19,7 +21,9 @@ type Log struct {
 	// Local is for readers. This package reaches the same log through local.
 	Local *localog.Log
 
-	local             localLog
+	local localLog
+	// producers is local, unless a test has replaced that.
+	producers         *producers.Log
 	logs              *Logs
 	tiering, watching *background.Pass
 	// stopped ends when the log is removed.
@@ -44,7 +48,10 @@ type Log struct {
 
 func (ls *Logs) newLog(local localLog) *Log {
 	l := &Log{Partition: nameOf(local.Partition()), local: local, logs: ls}
-	l.Local, _ = local.(*localog.Log)
+	if onDisk, ok := local.(*localog.Log); ok {
+		l.producers = producers.Wrap(onDisk, producers.Options{Census: &ls.census, Work: ls.work, Logger: ls.Log})
+		l.Local, l.local = onDisk, l.producers
+	}
 	l.stopped, l.stop = context.WithCancel(context.Background())
 	c := readClaim(ls.files, local.Dir())
 	l.claim.Store(c)
@@ -65,6 +72,9 @@ func (ls *Logs) newLog(local localLog) *Log {
 
 // View returns the part of the log that is in the remote tier, or was.
 func (l *Log) View() catalog.View { return catalog.HostedView(l.Partition, l.state()) }
+
+// Identity returns the ID of the log's Topic, or its own topic id while that is not known.
+func (l *Log) Identity() ids.ID { return cmp.Or(l.state().Identity, l.Partition.TopicID) }
 
 // Offsets returns the log's offsets across both tiers.
 func (l *Log) Offsets() localog.Offsets { return l.claim.Load().Offsets(l.local.Offsets()) }

@@ -12,6 +12,7 @@
 package hosted
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -24,6 +25,7 @@ import (
 	"github.com/tiercel/tiercel/internal/durable"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/producers"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/vfs"
@@ -44,9 +46,11 @@ type Logs struct {
 	Options
 	manager *localog.Manager
 	// catalog reads and writes the states of logs and the records of topics.
-	catalog *catalog.Catalog
-	work    *background.Group
-	slots   slots
+	catalog   *catalog.Catalog
+	work      *background.Group
+	slots     slots
+	census    producers.Census
+	deletions deletions
 
 	// The model test replaces these four, to choose the order of steps and to fail them.
 	disk   disk
@@ -69,6 +73,9 @@ func newLogs(options Options) *Logs {
 // Open recovers the logs in log.dirs. It makes no request to the store.
 func Open(options Options) (_ *Logs, err error) {
 	ls, settings := newLogs(options), options.Settings.Config()
+	if err := ls.openDeletions(); err != nil {
+		return nil, err
+	}
 	ls.manager, err = localog.OpenManager(settings.LogDirs, localog.Options{
 		ConfigFor:    func(p localog.Partition) localog.Config { return ls.localConfig(p.Topic) },
 		MaxOpenFiles: settings.MaxOpenFiles,
@@ -110,6 +117,9 @@ func (ls *Logs) Close() error {
 
 // Kick starts a background pass of every log.
 func (ls *Logs) Kick() {
+	if len(ls.deletions.all()) > 0 && !ls.catalog.ReadOnly() {
+		ls.deletions.pass.Kick()
+	}
 	for _, l := range ls.All() {
 		l.watching.Kick()
 		l.tiering.Kick()
@@ -121,6 +131,9 @@ func (ls *Logs) Dirs() []localog.DirInfo { return ls.manager.Describe() }
 
 // Stats returns the counters of all logs together.
 func (ls *Logs) Stats() localog.Stats { return ls.manager.Stats() }
+
+// Producers returns how many idempotent producers are remembered, each counted once for each of its logs.
+func (ls *Logs) Producers() int64 { return ls.census.Count() }
 
 // Segments lists a log's local segments, if it is open.
 func (ls *Logs) Segments(p localog.Partition) []localog.SegmentInfo {
@@ -150,7 +163,7 @@ func (ls *Logs) Hosted(p ids.Partition) (*Log, error) {
 	if l.removed() {
 		return nil, errkind.Unavailable.Errorf("%s is being deleted or replaced: if that has failed, repeat it", p)
 	}
-	return l, l.local.Err()
+	return l, cmp.Or(ls.checkNotDeleting(p.Topic), l.local.Err())
 }
 
 // open returns nil if there is no local log of that name, and fails if there is
@@ -195,6 +208,9 @@ func (ls *Logs) add(l *Log) {
 func (ls *Logs) remove(name ids.Partition) error {
 	if l := ls.find(name); l != nil {
 		l.stop()
+		if l.producers != nil {
+			defer l.producers.Unload()
+		}
 	}
 	if err := ls.disk.Delete(localName(name)); err != nil {
 		return err

@@ -27,6 +27,9 @@ func (l *Log) pass(running context.Context) error {
 
 // watch is the background work that must not wait for a long copy.
 func (l *Log) watch(ctx context.Context) error {
+	if l.producers != nil {
+		l.producers.Expire()
+	}
 	if !l.claim.Load().Owning() || l.offline() || l.logs.catalog.ReadOnly() {
 		return nil
 	}

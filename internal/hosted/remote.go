@@ -4,11 +4,13 @@ import (
 	"context"
 	"io"
 	"os"
+	"slices"
 	"sync/atomic"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/partitiondir"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
@@ -65,10 +67,20 @@ func (t tier) upload(ctx context.Context, id ids.SegmentID, local localog.Segmen
 		}
 		defer files.Close()
 		src = files.Source()
+		src.IndexesAt = func(endOffset int64) ([]segment.Index, error) {
+			indexes, err := files.IndexesAt(endOffset)
+			return slices.DeleteFunc(indexes, isEmptySnapshot), err
+		}
 	}
 	src.Hosted = true
 	_, err := t.Copy(ctx, src, new(atomic.Int64))
 	return err
+}
+
+// isEmptySnapshot finds a log's first snapshot. That can appear between two attempts
+// at the copy of a segment, which must both store the same indexes.
+func isEmptySnapshot(index segment.Index) bool {
+	return index.Type == pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT && index.Data.Size() == kafkafile.EmptySnapshotBytes
 }
 
 func (tier) verifySource(ctx context.Context, local localog.SegmentInfo) error {

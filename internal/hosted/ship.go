@@ -38,6 +38,11 @@ func (l *Log) ship(ctx context.Context) error {
 func (l *Log) copy(ctx context.Context, segment localog.SegmentInfo) error {
 	state := l.state()
 	err := l.logs.slots.runLong(ctx, func(ctx context.Context) error {
+		if l.producers != nil {
+			if err := l.producers.SnapshotThrough(segment.NextOffset); err != nil {
+				return err
+			}
+		}
 		id := state.SegmentID(l.Partition, segment.BaseOffset)
 		return l.logs.remote.upload(ctx, id, segment, state.Summarize(segment))
 	})

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
@@ -46,8 +45,8 @@ type knownTopic struct {
 
 // These stand in for partition numbers, to name the locks of a whole topic.
 const (
-	// adoptionLock is taken before a log's lock.
-	adoptionLock = -1
+	// topicLock is taken before a log's lock, to create, grow, adopt or delete a topic.
+	topicLock = -1
 	// recordLock is taken after a log's lock, to write the topic's record.
 	recordLock = -2
 	// scanLock is taken last, to read all states of a topic that has no record.
@@ -162,9 +161,9 @@ func (l *Log) learnIdentity(ctx context.Context) error {
 const endTopicTimeout = time.Minute
 
 // endTopic marks a topic as deleted if its last log is, so that the next topic of
-// that name gets another id.
-func (ls *Logs) endTopic(ctx context.Context, name string) error {
-	if slices.ContainsFunc(ls.All(), func(l *Log) bool { return l.Partition.Topic == name && !l.gone() }) {
+// that name gets another id. If id is not zero, only the topic with that id is meant.
+func (ls *Logs) endTopic(ctx context.Context, name string, id ids.ID) error {
+	if len(ls.logsOf(name)) > 0 {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, endTopicTimeout)
@@ -175,7 +174,7 @@ func (ls *Logs) endTopic(ctx context.Context, name string) error {
 	}
 	defer unlock()
 	t, err := ls.catalog.ReadTopic(ctx, name)
-	if err != nil || !t.Exists() {
+	if err != nil || !t.Exists() || !id.IsZero() && id != t.ID {
 		return err
 	}
 	if hasLogs, err := ls.catalog.HasLogs(ctx, name); err != nil || hasLogs {

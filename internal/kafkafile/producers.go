@@ -19,6 +19,9 @@ type AbortedTransaction struct {
 	ProducerID, FirstOffset, LastOffset, LastStableOffset int64
 }
 
+// EmptySnapshotBytes is the size of a Snapshot file with no entry.
+const EmptySnapshotBytes = 10
+
 // ProducerState is an entry of a Snapshot file.
 type ProducerState struct {
 	ProducerID   int64
@@ -40,7 +43,7 @@ func ReadTxnIndex(file io.Reader, visit func(AbortedTransaction) error) error {
 
 // ReadSnapshot checks a Snapshot file, and then calls visit with each entry, until that fails.
 func ReadSnapshot(file *io.SectionReader, visit func(ProducerState) error) error {
-	const checkedFrom, entriesFrom = 6, 10
+	const checkedFrom, entriesFrom = 6, EmptySnapshotBytes
 	var head [entriesFrom]byte
 	if file.Size() < entriesFrom {
 		return fmt.Errorf("%w: it has no snapshot header", ErrFormat)
@@ -73,4 +76,13 @@ func readEntries[T any](file io.Reader, visit func(T) error) error {
 			return err
 		}
 	}
+}
+
+// FormatSnapshot returns the content of a Snapshot file. Of several entries for one producer, Kafka keeps the last.
+func FormatSnapshot(entries []ProducerState) []byte {
+	file := binary.BigEndian.AppendUint16(make([]byte, 0, EmptySnapshotBytes+46*len(entries)), 1)
+	file = binary.BigEndian.AppendUint32(append(file, 0, 0, 0, 0), uint32(len(entries)))
+	file, _ = binary.Append(file, binary.BigEndian, entries) // fails only for a type of no fixed size
+	binary.BigEndian.PutUint32(file[2:], crc32.Checksum(file[6:], crc32.MakeTable(crc32.Castagnoli)))
+	return file
 }

@@ -39,7 +39,9 @@ func (f *logFile) writeIndexes(ctx context.Context, work *workspace, stored *seg
 		}
 		f.names = append(f.names, name)
 	}
-	snapshot := reachesEnd && has(pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT)
+	// A hosted log's snapshots say nothing of transactions.
+	snapshot := reachesEnd && has(pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT) &&
+		(stored.Owner != segment.OwnerHosted || len(f.open) == 0)
 	if snapshot {
 		name, err := download(pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT, stored.EndOffset+1, unchanged)
 		if err != nil {

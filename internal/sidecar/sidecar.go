@@ -33,16 +33,17 @@ import (
 var identityFormat = envelope.Format{Name: "sidecar identity", Version: 1, MaxBytes: 4096}
 
 var readableFormats = map[string]int32{
-	"segment":       int32(segment.Format.Version),
-	"hosted_state":  int32(catalog.StateFormat.Version),
-	"hosted_claim":  int32(hosted.ClaimFormat.Version),
-	"hosted_topic":  int32(catalog.TopicFormat.Version),
-	"identity":      int32(identityFormat.Version),
-	"metadata":      metadata.Version,
-	"settings":      config.Version,
-	"keyring":       keyring.Version,
-	"group_offsets": groups.Version,
-	"summary":       int32(catalog.SummaryFormat.Version),
+	"segment":         int32(segment.Format.Version),
+	"hosted_state":    int32(catalog.StateFormat.Version),
+	"hosted_claim":    int32(hosted.ClaimFormat.Version),
+	"hosted_topic":    int32(catalog.TopicFormat.Version),
+	"topic_deletions": int32(hosted.DeletionsFormat.Version),
+	"identity":        int32(identityFormat.Version),
+	"metadata":        metadata.Version,
+	"settings":        config.Version,
+	"keyring":         keyring.Version,
+	"group_offsets":   groups.Version,
+	"summary":         int32(catalog.SummaryFormat.Version),
 }
 
 // sidecar holds the parts that have been opened.

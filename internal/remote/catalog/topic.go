@@ -60,7 +60,7 @@ func (c *Catalog) Topic(ctx context.Context, topic string) (logstate.Topic, erro
 // the number of the record of a deleted topic before it, or 0.
 func (c *Catalog) TopicOfLogs(ctx context.Context, topic string, lastRecord int64) (logstate.Topic, error) {
 	derived := logstate.Topic{Number: lastRecord}
-	names, err := c.hostedNames(ctx, topic)
+	names, err := c.HostedNames(ctx, topic)
 	if err != nil {
 		return derived, err
 	}
@@ -77,7 +77,7 @@ func (c *Catalog) TopicOfLogs(ctx context.Context, topic string, lastRecord int6
 
 // SiblingState returns the state of a topic's lowest live log, or nil.
 func (c *Catalog) SiblingState(ctx context.Context, topic string) (*LogState, error) {
-	names, err := c.hostedNames(ctx, topic)
+	names, err := c.HostedNames(ctx, topic)
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +87,7 @@ func (c *Catalog) SiblingState(ctx context.Context, topic string) (*LogState, er
 
 // HasLogs reports whether any sidecar hosts a log of the topic, or may.
 func (c *Catalog) HasLogs(ctx context.Context, topic string) (bool, error) {
-	names, err := c.hostedNames(ctx, topic)
+	names, err := c.HostedNames(ctx, topic)
 	if err != nil {
 		return false, err
 	}
@@ -99,8 +99,8 @@ func (c *Catalog) HasLogs(ctx context.Context, topic string) (bool, error) {
 // newer version, and not from a store that fails.
 func Unusable(err error) bool { return errkind.DataLoss.Has(err) || errkind.Precondition.Has(err) }
 
-// hostedNames returns the partitions of a topic that have states, in ascending order.
-func (c *Catalog) hostedNames(ctx context.Context, topic string) (names []ids.Partition, err error) {
+// HostedNames returns the partitions of a topic that have states, in ascending order.
+func (c *Catalog) HostedNames(ctx context.Context, topic string) (names []ids.Partition, err error) {
 	dirs, err := c.listDirs(ctx, topic+"/"+hostedDir+"/")
 	for _, dir := range dirs {
 		if number, err := strconv.ParseInt(dir, 10, 32); err == nil {

@@ -1,0 +1,50 @@
+package hosted
+
+import (
+	"context"
+
+	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/localog"
+)
+
+// Produced is a Kafka producer's batch that has been written, and is not yet acknowledged.
+type Produced struct {
+	localog.Appended
+	log    *Log
+	synced func() error
+}
+
+// Produce writes one batch to a partition of a hosted topic, unless it repeats one that its producer has
+// written. It creates no topic and adds no partition. Unless it fails, the caller must call Wait.
+func (ls *Logs) Produce(ctx context.Context, p ids.Partition, batch []byte, buffered bool) (Produced, error) {
+	l, err := ls.writable(ctx, p)
+	if err == nil && l == nil {
+		l, err = ls.fillPartition(ctx, p)
+	}
+	if err == nil {
+		err = l.checkRoom(len(batch))
+	}
+	if err != nil {
+		return Produced{}, err
+	}
+	appended, synced, err := l.producers.Produce(batch, localog.AppendOptions{Buffered: buffered})
+	return Produced{appended, l, synced}, err
+}
+
+// Wait returns once the batch may be acknowledged, and gives the log's start offset. A repeated
+// batch waits as the first did. Batches that are waited for at the same time share a sync.
+func (p Produced) Wait(context.Context) (startOffset int64, _ error) {
+	if err := p.synced(); err != nil {
+		return 0, err
+	}
+	return p.log.Offsets().Start, p.log.checkNotRemoved()
+}
+
+// checkNotRemoved follows an append, which may have come too late to be among the files that are kept.
+func (l *Log) checkNotRemoved() error {
+	if l.removed() {
+		return errkind.Unavailable.Errorf("%s was removed during the append", l.Partition)
+	}
+	return nil
+}
