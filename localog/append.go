@@ -82,6 +82,7 @@ func finish(p Pending, err error) (Appended, error) {
 
 // AppendAsFollower adds batches of any magic with the offsets and epochs that
 // they have. Offsets must ascend from the end of the log, and may leave gaps.
+// An epoch below that of an earlier record is [ErrInvalidArgument]: truncate first.
 // Failure is as for [Log.Append].
 func (l *Log) AppendAsFollower(batches []byte, opts AppendOptions) (Appended, error) {
 	w, err := parseWrite(batches, false)
@@ -285,6 +286,9 @@ func (l *Log) tryAppend(w *write, opts AppendOptions) (_ Pending, first func() e
 		return Pending{}, nil, fmt.Errorf("%w: it has %d bytes, and segment.bytes is %d", ErrTooLarge, w.size(), config.SegmentBytes)
 	}
 	if err := w.place(s.Next, currentEpoch(epochs), opts); err != nil {
+		return Pending{}, nil, err
+	}
+	if err := checkEpochOrder(epochsBefore(epochs, s.Next), w.headers); err != nil {
 		return Pending{}, nil, err
 	}
 	if mustCheckpoint {

@@ -26,7 +26,8 @@ type Config struct {
 	FlushMessages      int64
 	FlushMs            int64
 	// Replicated makes the high watermark move only by [Log.AdvanceHighWatermark].
-	// Otherwise it is the end of the log.
+	// Otherwise it is the end of the log, though the stored one stays as it was
+	// until the first append.
 	Replicated bool
 }
 
@@ -79,12 +80,19 @@ func (l *Log) SetConfig(c Config) error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.highWatermark = l.offsets().HighWatermark
+	before, wasReplicated := l.countCommitted(), l.config.Replicated
+	l.highWatermark = l.knownHighWatermark()
 	if c.FlushMs != l.config.FlushMs {
 		l.cancelFlush()
 	}
 	l.config = c
+	if wasReplicated && !c.Replicated {
+		l.highWatermark = l.offsets().End
+	}
 	l.scheduleFlush()
 	l.notify()
+	if l.countCommitted() > before {
+		l.announceSegments()
+	}
 	return nil
 }

@@ -3,15 +3,16 @@
 // Kafka can open the directory as it is; [Downgrade] splits the larger ones.
 //
 // [Open] opens one partition directory. [OpenManager] opens every partition
-// under a set of log directories.
+// under a set of log directories. To keep a log's older segments in a bucket,
+// give it to [github.com/tiercel/tiercel/tier].
 //
 // # Crashes
 //
 // An append survives a power loss once it returns, unless it is buffered. A
 // buffered append survives the death of the process, and a power loss after the
 // next sync. What survives is always a prefix of the log, in whole batches. The
-// effects of Roll, Truncate, RestartAt, AdvanceStartOffset, Release and
-// StartEpoch are durable when they return.
+// effects of a roll, truncation, restart or release, and of AdvanceStartOffset,
+// StartEpoch and RestoreEpochs, are durable when they return.
 //
 // Opening a log trims a torn tail and rebuilds missing or damaged indexes.
 // Damage in data that was synced is a [CorruptError], and the log files stay as

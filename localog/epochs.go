@@ -44,7 +44,9 @@ func (l *Log) StartEpoch(epoch int32) error {
 
 // EndOfEpoch answers as Kafka's OffsetForLeaderEpoch does: the greatest known
 // epoch that is at most the given one, and the offset after its last record.
-// Both are -1 for an epoch later than all.
+// Both are -1 for an epoch later than all. They are also -1 for an epoch earlier
+// than all, while the log lacks the epochs of records that are kept elsewhere: see
+// [Log.RestoreEpochs].
 func (l *Log) EndOfEpoch(epoch int32) (found int32, endOffset int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -54,10 +56,70 @@ func (l *Log) EndOfEpoch(epoch int32) (found int32, endOffset int64) {
 		return -1, -1
 	case later == len(l.epochs):
 		return epoch, l.offsets().End
+	case later == 0 && l.lacksEpochs():
+		return -1, -1
 	case later == 0:
 		return epoch, l.epochs[0].Offset
 	}
 	return l.epochs[later-1].Epoch, l.epochs[later].Offset
+}
+
+// lacksEpochs reports whether the history begins after records that are not on this disk. The caller holds mu.
+func (l *Log) lacksEpochs() bool {
+	start := l.saved.StartOffset
+	return start < l.segments[0].base && (len(l.epochs) == 0 || l.epochs[0].Offset > start)
+}
+
+// RestoreEpochs adds the epochs of records that are kept elsewhere, to a log that lacks them because of
+// [Log.RestartAt] or a lost leader-epoch-checkpoint. It takes only the entries that start before the first
+// that the log knows. Epochs that do not ascend, or that are later than that one, are [ErrInvalidArgument].
+func (l *Log) RestoreEpochs(earlier []EpochStart) error {
+	return l.exclusively(func() error {
+		o, known := l.Offsets(), l.epochs
+		if err := checkAscending(earlier); err != nil || o.Start == o.LocalStart {
+			return err
+		}
+		until := o.LocalStart
+		if len(known) > 0 {
+			until = min(until, known[0].Offset)
+		}
+		epochs := epochsBefore(epochsFrom(earlier, o.Start), until)
+		if len(epochs) > 0 && len(known) > 0 && currentEpoch(epochs) == known[0].Epoch {
+			known = known[1:]
+		}
+		epochs = slices.Concat(epochs, known)
+		if err := checkAscending(epochs); err != nil {
+			return err
+		}
+		return l.writeFailed(l.setEpochs(epochs))
+	})
+}
+
+func checkAscending(epochs []EpochStart) error {
+	before := EpochStart{-1, -1}
+	for _, e := range epochs {
+		if e.Epoch <= before.Epoch || e.Offset < max(before.Offset, 0) {
+			return fmt.Errorf("%w: leader epoch %d at offset %d is negative or out of order",
+				ErrInvalidArgument, e.Epoch, e.Offset)
+		}
+		before = e
+	}
+	return nil
+}
+
+// checkEpochOrder refuses a batch whose epoch is below that of a record before it. written has the epochs of the
+// log's records. A batch with no epoch, as those of magic 0 and 1 are, may follow any.
+func checkEpochOrder(written []EpochStart, headers []batch.Header) error {
+	latest := currentEpoch(written)
+	for i := range headers {
+		h := &headers[i]
+		if h.LeaderEpoch >= 0 && h.LeaderEpoch < latest {
+			return fmt.Errorf("%w: the batch at offset %d has leader epoch %d, and follows records of epoch %d",
+				ErrInvalidArgument, h.BaseOffset, h.LeaderEpoch, latest)
+		}
+		latest = max(latest, h.LeaderEpoch)
+	}
+	return nil
 }
 
 func currentEpoch(epochs []EpochStart) int32 {
@@ -121,17 +183,21 @@ func (l *Log) setEpochs(epochs []EpochStart) error {
 	if slices.Equal(epochs, l.epochs) {
 		return nil
 	}
-	entries := make([]kafkafile.EpochStart, len(epochs))
-	for i, e := range epochs {
-		entries[i] = kafkafile.EpochStart(e)
-	}
-	if err := l.pool.ReplaceFile(filepath.Join(l.dir, epochsFile), kafkafile.FormatEpochs(entries)); err != nil {
+	if err := l.pool.ReplaceFile(filepath.Join(l.dir, epochsFile), formatEpochs(epochs)); err != nil {
 		return err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.epochs = epochs
 	return nil
+}
+
+func formatEpochs(epochs []EpochStart) []byte {
+	entries := make([]kafkafile.EpochStart, len(epochs))
+	for i, e := range epochs {
+		entries[i] = kafkafile.EpochStart(e)
+	}
+	return kafkafile.FormatEpochs(entries)
 }
 
 func parseEpochs(text []byte) ([]EpochStart, error) {

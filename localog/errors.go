@@ -15,6 +15,12 @@ var (
 	// ErrOutOfRange means that an offset is not in the local log, or that the
 	// log was truncated under a reader.
 	ErrOutOfRange = errors.New("offset out of range")
+	// ErrDeleted is the ErrOutOfRange for an offset below the log start offset.
+	ErrDeleted = fmt.Errorf("%w (deleted)", ErrOutOfRange)
+	// ErrTiered is the ErrOutOfRange for an offset that is in the log, but no longer on this disk.
+	ErrTiered = fmt.Errorf("%w (not on this disk)", ErrOutOfRange)
+	// ErrPastEnd is the ErrOutOfRange for an offset past the end of the log.
+	ErrPastEnd = fmt.Errorf("%w (past the end)", ErrOutOfRange)
 	// ErrTooLarge means that a batch exceeds max.message.bytes, or that an append exceeds segment.bytes.
 	ErrTooLarge = errors.New("append too large")
 	// ErrInvalidBatch means that the bytes of an append are not acceptable batches.

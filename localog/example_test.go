@@ -87,22 +87,19 @@ func ExampleLog_AppendAsFollower() {
 	// follower's epochs: [{7 0}]
 }
 
-// Sealed segments are copied elsewhere, and then released.
-func ExampleLog_Release() {
+// Committed segments are copied elsewhere, and then released. Package tier does this for a bucket.
+func ExampleLog_ReleaseSegment() {
 	dir := must(os.MkdirTemp("", "example"))
 	defer os.RemoveAll(dir)
 	manager := must(localog.OpenManager([]string{dir}, localog.Options{Logger: slog.New(slog.DiscardHandler)}))
 	defer manager.Close()
-	orders := must(manager.Create(localog.Partition{Topic: "orders"}, localog.Origin{}))
+	orders := must(manager.Create(localog.Partition{Topic: "orders"}, localog.Origin{TopicID: localog.NewTopicID()}))
 	must(orders.Append(oneBatch("tea", "milk"), localog.AppendOptions{}))
 	must(orders.Roll())
 
-	for _, segment := range orders.Segments() {
-		if !segment.Synced {
-			break
-		}
+	for _, segment := range orders.CommittedSegments() {
 		fmt.Println("copy", filepath.Base(segment.LogPath))
-		if err := orders.Release(segment.NextOffset); err != nil {
+		if err := orders.ReleaseSegment(segment); err != nil {
 			log.Fatal(err)
 		}
 	}

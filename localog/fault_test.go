@@ -19,8 +19,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/tiercel/tiercel/internal/testenv"
 	"github.com/tiercel/tiercel/internal/testenv/crashfs"
+	"github.com/tiercel/tiercel/internal/testenv/testskip"
 )
 
 // stallLogSyncs makes each sync of a log file wait for its outcome from the channel.
@@ -188,7 +188,7 @@ func smallFilesystem(t *testing.T, kind string) string {
 	}
 	for _, command := range commands {
 		if out, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
-			testenv.Skip(t, fmt.Sprintf("the right to mount a small %s: %v: %v: %q", kind, command, err, out))
+			testskip.Skip(t, fmt.Sprintf("the right to mount a small %s: %v: %v: %q", kind, command, err, out))
 		}
 	}
 	t.Cleanup(func() { assert.NoError(t, exec.Command("umount", dir).Run()) })

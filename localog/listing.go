@@ -56,6 +56,7 @@ func (d listing) has(path string) bool {
 
 var temporaryFiles = []string{
 	epochsFile + files.TempSuffix, metadataFile + files.TempSuffix, checkpointFile + files.TempSuffix, journalFile + files.TempSuffix,
+	restartFile, restartFile + files.TempSuffix,
 }
 
 // leftovers returns the files that none of the segments needs.

@@ -35,6 +35,8 @@ type Log struct {
 	highWatermark int64
 	err           error         // why the log is closed or offline
 	changed       chan struct{} // closed when readers may have something new; nil while nobody waits
+	committed     chan struct{} // what NextCommit returned; nil while nobody waits
+	revision      int64         // 1 at open, and raised by each truncation or restart
 	syncState
 	maintenance
 }
@@ -62,7 +64,7 @@ func (l *Log) Partition() Partition {
 	return p
 }
 
-// TopicID returns the id in partition.metadata, or zero if there is none.
+// TopicID returns the id in partition.metadata, or zero if there is none. [TopicID.String] gives its text.
 func (l *Log) TopicID() [16]byte { return l.topicID }
 
 // Stats returns the log's counters. The logs of a [Manager] share theirs.
@@ -104,8 +106,22 @@ func (l *Log) active() *segment { return l.segments[len(l.segments)-1] }
 func (l *Log) AdvanceHighWatermark(offset int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	before := l.countCommitted()
 	l.highWatermark = max(l.highWatermark, min(offset, l.offsets().End))
 	l.notify()
+	if l.countCommitted() > before {
+		l.announceSegments()
+	}
+}
+
+// knownHighWatermark returns the high watermark that is safe to store. A log that is not replicated commits its end
+// only by appending, so a tool that opens a replica with the default settings commits nothing. The caller holds mu.
+func (l *Log) knownHighWatermark() int64 {
+	o := l.offsets()
+	if l.config.Replicated || l.appended > 0 {
+		return o.HighWatermark
+	}
+	return min(max(l.highWatermark, o.Start), o.End)
 }
 
 // Wait returns once the high watermark is past offset, or with uncommitted the
@@ -143,7 +159,13 @@ func (o Offsets) readable(uncommitted bool) int64 {
 }
 
 func outOfRange(offset int64, o Offsets) error {
-	return fmt.Errorf("%w: %d is not from %d to %d", ErrOutOfRange, offset, o.LocalStart, o.End)
+	kind := ErrTiered
+	if offset < o.Start {
+		kind = ErrDeleted
+	} else if offset > o.End {
+		kind = ErrPastEnd
+	}
+	return fmt.Errorf("%w: %d is not from %d to %d", kind, offset, o.LocalStart, o.End)
 }
 
 func (l *Log) notify() {
@@ -183,6 +205,7 @@ func (l *Log) stop(err error) bool {
 	l.cancelFlush()
 	l.syncEnded.Broadcast()
 	l.notify()
+	l.signalCommit()
 	return first
 }
 

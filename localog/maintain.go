@@ -145,7 +145,7 @@ func (l *Log) checkpoint() error {
 func (l *Log) recoveryPoint() checkpoint {
 	c := l.saved
 	c.Restarting, c.Contiguous = false, l.contiguous
-	c.HighWatermark = l.offsets().HighWatermark
+	c.HighWatermark = l.knownHighWatermark()
 	c.Base, c.Tip = l.active().base, l.active().tip
 	return c
 }
@@ -168,7 +168,7 @@ func (l *Log) syncIndexes(segments []*segment) error {
 	return nil
 }
 
-// markSynced marks sealed segments as synced, and calls OnSealed if any of them was not synced before.
+// markSynced marks sealed segments as synced, and announces them if any of them was not synced before.
 func (l *Log) markSynced(sealed []*segment, indexed bool) {
 	for _, s := range sealed {
 		s.closeIfIdle()
@@ -179,10 +179,10 @@ func (l *Log) markSynced(sealed []*segment, indexed bool) {
 		anyNew = anyNew || !s.synced
 		s.synced, s.indexed = true, indexed
 	}
-	l.mu.Unlock()
-	if anyNew && l.onSealed != nil {
-		go l.onSealed(l)
+	if anyNew {
+		l.announceSegments()
 	}
+	l.mu.Unlock()
 }
 
 func (l *Log) retryLater(err error) error {

@@ -125,14 +125,10 @@ func (d *driver) truncate() {
 	if d.pick(2) == 0 {
 		offset = max(d.end-int64(d.pick(8)), 0)
 	}
-	firstSegment := d.log.Segments()[0].BaseOffset
 	require.NoError(d.t, d.log.Truncate(offset))
 	o := d.log.Offsets()
 	if offset < d.end {
 		d.batches, d.durable = d.cutAt(offset), o.End
-	}
-	if offset < firstSegment {
-		d.batches = nil
 	}
 	// In a gap, the log may end anywhere after the last batch.
 	require.LessOrEqual(d.t, o.End, offset)
@@ -201,7 +197,7 @@ func (m model) holds(l *Log, durable, localStart int64) error {
 		return fmt.Errorf("the batches from %d to %d differ", o.LocalStart, o.End)
 	}
 	epochs := l.Epochs()
-	for _, b := range m.from(o.LocalStart) {
+	for _, b := range m.from(o.Start) {
 		if got := currentEpoch(epochsBefore(epochs, b.LastOffset()+1)); got != b.LeaderEpoch {
 			return fmt.Errorf("offset %d has epoch %d, and the history %v says %d", b.BaseOffset, b.LeaderEpoch, epochs, got)
 		}

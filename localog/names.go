@@ -14,6 +14,7 @@ const (
 	metadataFile   = kafkafile.PartitionMetadata
 	epochsFile     = kafkafile.LeaderEpochs
 	checkpointFile = "tiercel.checkpoint"
+	restartFile    = "tiercel.restart-epochs"
 	journalFile    = "tiercel.downgrade"
 	catalogFile    = "tiercel.partitions"
 	lockFile       = ".lock"
@@ -26,6 +27,9 @@ const (
 	txnSuffix      = kafkafile.TxnIndex
 	snapshotSuffix = kafkafile.Snapshot
 )
+
+// maxTextBytes bounds the small text files that are read whole.
+const maxTextBytes = 64 << 20
 
 // segmentStem returns the path of a segment's files, without a suffix.
 func segmentStem(dir string, base int64) string {

@@ -11,18 +11,31 @@ import (
 )
 
 // Open opens the partition directory dir, which this package or Kafka wrote, and
-// recovers it. If there is no log yet, it creates one that starts at offset 0.
-func Open(dir string, opts Options) (*Log, error) { return openAlone(dir, nil, opts) }
+// recovers it. If there is no log yet, it creates one that starts at offset 0 and
+// has no topic id. A log that will be tiered needs one: use [OpenWithID].
+func Open(dir string, opts Options) (*Log, error) {
+	return openAlone(dir, opts, func(*env, string) error { return nil })
+}
+
+// OpenWithID is Open for a log of the topic with this id. It gives the id to a new
+// log, or to one that has none. A log with another id is [ErrExists], and is left as it is.
+func OpenWithID(dir string, id TopicID, opts Options) (*Log, error) {
+	if id == (TopicID{}) {
+		return nil, fmt.Errorf("%w: the topic id is zero", ErrInvalidArgument)
+	}
+	return openAlone(dir, opts, func(e *env, dir string) error { return e.assignTopicID(dir, id) })
+}
 
 // Create is Open for a new log. If dir holds one, it returns [ErrExists].
 func Create(dir string, origin Origin, opts Options) (*Log, error) {
 	if err := origin.validate(); err != nil {
 		return nil, err
 	}
-	return openAlone(dir, &origin, opts)
+	return openAlone(dir, opts, func(e *env, dir string) error { return e.initialize(dir, origin) })
 }
 
-func openAlone(dir string, origin *Origin, opts Options) (l *Log, err error) {
+// openAlone locks dir, calls prepare with its absolute path, and opens it.
+func openAlone(dir string, opts Options, prepare func(e *env, dir string) error) (l *Log, err error) {
 	e, err := newEnv(opts)
 	if err != nil {
 		return nil, err
@@ -37,9 +50,7 @@ func openAlone(dir string, origin *Origin, opts Options) (l *Log, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if origin != nil {
-		err = e.initialize(dir, *origin)
-	}
+	err = prepare(e, dir)
 	if err == nil {
 		l, err = e.openLog(dir, e.defaults)
 	}
@@ -102,7 +113,7 @@ func (e *env) openLog(dir string, config Config) (*Log, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Log{env: e, dir: dir, topicID: topicID, config: config, releasing: map[*segment]struct{}{}}
+	l := &Log{env: e, dir: dir, topicID: topicID, config: config, revision: 1, releasing: map[*segment]struct{}{}}
 	l.checkpointFile = e.pool.File(filepath.Join(dir, checkpointFile))
 	l.syncEnded.L = &l.mu
 	l.maintainMu.Lock()

@@ -26,7 +26,8 @@ type Options struct {
 	// Logger receives messages about rolls, repairs and failures. Nil means [slog.Default].
 	Logger *slog.Logger
 	// OnSealed is called, in a goroutine of its own, when one or more of a log's
-	// sealed segments have become synced. Segments found at open may not be announced.
+	// sealed segments have become synced, and again when they become committed.
+	// Segments found at open may not be announced.
 	OnSealed func(*Log)
 
 	// Tests replace these.
@@ -52,6 +53,7 @@ var defaultLimits = limits{
 // Origin says how a new log begins.
 type Origin struct {
 	// TopicID goes into partition.metadata. If it is zero, that file is not written.
+	// A log that will be tiered needs one: see [TopicID].
 	TopicID [16]byte
 	// FirstOffset is the offset of the first append.
 	FirstOffset int64

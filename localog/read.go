@@ -21,7 +21,8 @@ type ReadOptions struct {
 // Read finds the whole batches that start with the one holding offset, or with
 // the next if there is a gap. They come from one segment, so read again from
 // [Range.NextOffset] for more. The range is empty if nothing fits or there is
-// nothing yet. An offset outside LocalStart to End is [ErrOutOfRange].
+// nothing yet. An offset outside LocalStart to End is [ErrDeleted], [ErrTiered]
+// or [ErrPastEnd], each of which matches [ErrOutOfRange].
 func (l *Log) Read(offset int64, opts ReadOptions) (*Range, error) {
 	for {
 		l.mu.Lock()

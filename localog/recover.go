@@ -252,7 +252,8 @@ func (r *recovery) resume() error {
 			return err
 		}
 	}
-	l.highWatermark = min(l.saved.HighWatermark, l.active().Next)
+	// Only committed segments are released, so the first local segment may know better than an old checkpoint.
+	l.highWatermark = min(max(l.saved.HighWatermark, l.segments[0].base), l.active().Next)
 	// Sync, so that readers see only durable records. The checkpoint after it may fail only because the disk is full.
 	if err := l.Sync(); err != nil {
 		return err

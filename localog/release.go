@@ -23,26 +23,38 @@ type SegmentInfo struct {
 	Epochs []EpochStart
 	// Sealed is true for all but the active segment.
 	Sealed bool
-	// Synced means that it is sealed, durable, and can be copied from LogPath.
+	// Synced means that it is sealed and durable. A truncation may still remove
+	// its records, so copy only what [Log.CommittedSegments] lists.
 	Synced  bool
 	LogPath string
 	// The index paths are set once it is synced, unless the disk had no room for the files.
 	OffsetIndexPath, TimeIndexPath string
 	// WideIndexes means .index64 and .timeindex64, in place of Kafka's formats.
 	WideIndexes bool
+
+	listedAt int64 // the log's revision, if CommittedSegments listed it
 }
 
 // Segments lists the local segments, oldest first. The last is the active one.
-func (l *Log) Segments() []SegmentInfo {
+func (l *Log) Segments() []SegmentInfo { return l.listSegments(false) }
+
+// CommittedSegments lists the local segments that are safe to copy elsewhere,
+// oldest first. They are synced, and wholly below the high watermark.
+func (l *Log) CommittedSegments() []SegmentInfo { return l.listSegments(true) }
+
+func (l *Log) listSegments(committed bool) []SegmentInfo {
 	l.mu.Lock()
-	infos := make([]SegmentInfo, len(l.segments))
-	epochs := l.epochs
-	for i, s := range l.segments {
+	segments, epochs, listedAt := l.segments, l.epochs, int64(0)
+	if committed {
+		segments, listedAt = segments[:l.countCommitted()], l.revision
+	}
+	infos := make([]SegmentInfo, len(segments))
+	for i, s := range segments {
 		infos[i] = SegmentInfo{
 			BaseOffset: s.base, NextOffset: s.Next, Size: s.Size, MaxTimestamp: s.Newest.Key,
 			LastWritten: time.UnixMilli(s.lastWriteMs),
-			Sealed:      i < len(infos)-1, Synced: s.synced,
-			LogPath: s.stem + logSuffix, WideIndexes: s.offsets.Wide,
+			Sealed:      s != l.active(), Synced: s.synced,
+			LogPath: s.stem + logSuffix, WideIndexes: s.offsets.Wide, listedAt: listedAt,
 		}
 		if s.indexed {
 			infos[i].OffsetIndexPath, infos[i].TimeIndexPath = s.offsets.Path(), s.times.Path()
@@ -59,9 +71,25 @@ func (l *Log) Segments() []SegmentInfo {
 // offset and the high watermark. The log start offset stays where it is, so
 // call this once they are safe elsewhere. It needs no free space.
 func (l *Log) Release(offset int64) error {
+	return l.releaseIf(offset, func() bool { return true })
+}
+
+// ReleaseSegment is [Log.Release] up to the end of a segment that
+// [Log.CommittedSegments] listed. If the log has been truncated since then, the
+// same offsets may hold other records, so it does nothing.
+func (l *Log) ReleaseSegment(s SegmentInfo) error {
+	if s.listedAt == 0 {
+		return fmt.Errorf("%w: CommittedSegments did not list the segment at %d", ErrInvalidArgument, s.BaseOffset)
+	}
+	return l.releaseIf(s.NextOffset, func() bool { return s.listedAt == l.revision })
+}
+
+func (l *Log) releaseIf(offset int64, allowed func() bool) error {
 	var gone []*segment
 	err := l.maintaining(func() (err error) {
-		gone, err = l.release(offset)
+		if allowed() {
+			gone, err = l.release(offset)
+		}
 		return err
 	})
 	// Unlinking a large file is slow, and must hold up no checkpoint.

@@ -16,8 +16,8 @@ import (
 
 // Truncate removes every batch that has a record at or after offset, and the
 // epochs that start there. The log may therefore end before offset. Below the
-// first local segment it acts as [Log.RestartAt]. A crash during it leaves a
-// log that ends somewhere between the old end and the new.
+// first local segment it removes every local record, and keeps the earlier epochs.
+// A crash during it leaves a log that ends somewhere between the old end and the new.
 func (l *Log) Truncate(offset int64) error {
 	if offset < 0 {
 		return fmt.Errorf("%w: cannot truncate to %d", ErrOutOfRange, offset)
@@ -27,7 +27,7 @@ func (l *Log) Truncate(offset int64) error {
 			return l.writeFailed(l.setEpochs(epochsBefore(l.epochs, l.active().Next)))
 		}
 		if offset < l.segments[0].base {
-			return l.restart(Origin{FirstOffset: offset, StartOffset: min(offset, l.saved.StartOffset)})
+			return l.restart(Origin{FirstOffset: offset, StartOffset: min(offset, l.saved.StartOffset)}, l.epochs)
 		}
 		if err := l.checkpoint(); err != nil {
 			return err
@@ -78,7 +78,9 @@ func (l *Log) cutBefore(old *segment, offset int64) (*segment, error) {
 
 // truncate replaces the segments from number i on by kept. It cannot be undone part-way.
 func (l *Log) truncate(i int, kept *segment) error {
+	l.mu.Lock()
 	old := l.replaceSegments(i, kept)
+	l.mu.Unlock()
 	old[0].closeIndexes()
 	defer func() {
 		for _, s := range old[1:] {
@@ -118,10 +120,9 @@ func (l *Log) truncate(i int, kept *segment) error {
 	return cmp.Or(l.syncIndexes([]*segment{kept}), l.forgetProducersAfter(kept), l.setEpochs(epochsBefore(l.epochs, kept.Next)))
 }
 
-// replaceSegments makes s the active segment, as number i. Everything must be synced.
+// replaceSegments makes s the active segment, as number i. Everything must be synced. The caller holds mu.
 func (l *Log) replaceSegments(i int, s *segment) (old []*segment) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.revision++
 	old = l.segments[i:]
 	for _, s := range old {
 		s.truncated.Store(true)
@@ -157,67 +158,4 @@ func (l *Log) forgetProducersAfter(s *segment) error {
 		n += txnEntryBytes
 	}
 	return l.pool.ReplaceFile(s.stem+txnSuffix, aborted[:n])
-}
-
-// RestartAt removes every record and epoch. The next append gets firstOffset,
-// and the records from startOffset up to it are taken to be kept elsewhere. A
-// crash during it leaves the old log or the new.
-func (l *Log) RestartAt(firstOffset, startOffset int64) error {
-	origin := Origin{FirstOffset: firstOffset, StartOffset: startOffset}
-	if err := origin.validate(); err != nil {
-		return err
-	}
-	return l.exclusively(func() error { return l.restart(origin) })
-}
-
-func (l *Log) restart(origin Origin) error {
-	if err := l.Sync(); err != nil {
-		return err
-	}
-	if err := l.save(restartPoint(l.saved.Generation+1, origin)); err != nil {
-		return l.goOffline(err)
-	}
-	s := l.newSegment(origin.FirstOffset, l.pool.File(segmentStem(l.dir, origin.FirstOffset)+logSuffix))
-	s.resetIndexes(l.pool, false)
-	for _, old := range l.replaceSegments(0, s) {
-		old.close()
-	}
-	l.mu.Lock()
-	l.epochs, l.contiguous, l.highWatermark = nil, true, origin.FirstOffset
-	l.mu.Unlock()
-	err := l.replaceFiles(origin.FirstOffset)
-	if err == nil {
-		err = l.checkpoint()
-	}
-	if err != nil {
-		return l.goOffline(err)
-	}
-	return nil
-}
-
-// replaceFiles replaces every segment by an empty one at base, once the checkpoint has recorded the restart. It can be
-// repeated after a crash.
-func (l *Log) replaceFiles(base int64) error {
-	names, err := l.pool.List(l.dir)
-	if err != nil {
-		return err
-	}
-	for _, name := range names {
-		_, suffix, ofSegment := kafkafile.ParseName(name)
-		// Readers may still have a released segment.
-		if ofSegment && filepath.Ext(suffix) != deletedSuffix || name == epochsFile {
-			if err := l.pool.Remove(filepath.Join(l.dir, name)); err != nil {
-				return err
-			}
-		}
-	}
-	for _, suffix := range []string{logSuffix, index.Format{}.Suffix(), index.Format{Time: true}.Suffix()} {
-		file := l.pool.NewFile(segmentStem(l.dir, base) + suffix)
-		err := file.Touch()
-		file.Retire()
-		if err != nil {
-			return err
-		}
-	}
-	return l.pool.SyncDir(l.dir)
 }

@@ -13,6 +13,8 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+
+	"github.com/tiercel/tiercel/internal/testenv/testskip"
 )
 
 // Missing skips a test that needs something which is not installed, as Skip does. With CI=true it fails the test.
@@ -28,16 +30,7 @@ func Missing(t testing.TB, what string) {
 // for things that CI cannot install, such as a privilege, so it never fails the test.
 func Skip(t testing.TB, what string) {
 	t.Helper()
-	line := fmt.Sprintf("SKIPPED %s: needs %s\n", t.Name(), what)
-	fmt.Fprint(os.Stderr, line)
-	if name := os.Getenv("TIERCEL_TEST_SKIPS"); name != "" {
-		f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
-		must(t, err)
-		defer f.Close()
-		_, err = f.WriteString(line)
-		must(t, err)
-	}
-	t.Skip("needs " + what)
+	testskip.Skip(t, what)
 }
 
 // ModuleDir returns the directory that holds go.mod.
