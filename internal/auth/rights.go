@@ -45,6 +45,9 @@ var (
 // only a client that is not limited by prefix has rights to it.
 func (r Rights) Topic(o Operation, name string) bool { return r.allows(o, r.topics, name) }
 
+// Any reports whether the client may do something to some topic.
+func (r Rights) Any(o Operation) bool { return r.highest >= o }
+
 // Group reports whether the client may do something to a consumer group.
 func (r Rights) Group(o Operation, name string) bool { return r.allows(o, r.groups, name) }
 

@@ -96,7 +96,12 @@ type Kafka struct {
 	// AdvertisedAddress is "" if clients are told the address that is listened on.
 	AdvertisedAddress string
 	OffsetsRetention  time.Duration
+	NumPartitions     int32
+	AutoCreateTopics  bool
 }
+
+// MaxPartitions is the most partitions that a Kafka client can give a topic.
+const MaxPartitions = 10_000
 
 // Topic is the settings of one topic's hosted logs. A retention of -1 is
 // unlimited. Local retention is never -2, and never above the total.

@@ -18,8 +18,20 @@ const maxValueBytes = 64 << 10
 // errRefused is a refusal that needs no reason beyond the description of the accepted values.
 var errRefused = errors.New("refused")
 
+// Kind is the type of a setting's canonical value.
+type Kind int
+
+// The kinds. A number has 64 bits.
+const (
+	Text Kind = iota
+	Number
+	Boolean
+	List
+)
+
 // field is the type of a setting and its place in Config.
 type field struct {
+	kind Kind
 	// want describes the accepted values, in errors and in the reference.
 	want string
 	// parse returns the canonical form of a value.
@@ -87,6 +99,7 @@ func number(noun string, low, high int64, read func(string) (int64, error), stor
 		want = fmt.Sprintf("%s from %s to 2^63-1", noun, format(low))
 	}
 	return field{
+		kind:    Number,
 		want:    want,
 		minimum: low,
 		parse: func(text string) (string, error) {
@@ -150,7 +163,9 @@ func oneOf(at func(*Config) *string, options ...string) field {
 }
 
 func boolean(at func(*Config) *bool) field {
-	return choice([]string{"true", "false"}, func(c *Config, value string) { *at(c) = value == "true" })
+	f := choice([]string{"true", "false"}, func(c *Config, value string) { *at(c) = value == "true" })
+	f.kind = Boolean
+	return f
 }
 
 func level(at func(*Config) *slog.Level) field {
@@ -181,6 +196,7 @@ func optional(s syntax, at func(*Config) *string) field {
 
 func list(s syntax, atLeast int, at func(*Config) *[]string) field {
 	return field{
+		kind: List,
 		want: "a comma list, each " + s.want,
 		parse: func(text string) (string, error) {
 			var items []string

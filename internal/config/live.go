@@ -150,6 +150,12 @@ func applyChanges(forTopic bool, before, set map[string]string, del []string) (m
 		if asksForCompaction(key, set[key]) {
 			return nil, invalidf("%s", describeCompaction(key))
 		}
+		if forTopic && isFixed(key) {
+			if err := checkFixed(key, set[key]); err != nil {
+				return nil, err
+			}
+			continue
+		}
 		s, err := findAlterable(forTopic, key)
 		if err != nil {
 			return nil, err
@@ -159,7 +165,7 @@ func applyChanges(forTopic bool, before, set map[string]string, del []string) (m
 		}
 	}
 	for _, key := range del {
-		if _, err := findAlterable(forTopic, key); err != nil {
+		if _, err := findAlterable(forTopic, key); err != nil && (!forTopic || !isFixed(key)) {
 			return nil, err
 		}
 		if _, ok := set[key]; ok {

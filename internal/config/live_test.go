@@ -54,7 +54,7 @@ func TestAlteredSettingsLayerAndSurviveARestart(t *testing.T) {
 	assert.EqualValues(t, 3<<30, live.Topic("b").SegmentBytes)
 	assert.Equal(t, values{"segment.bytes": "4294967296"}, live.Overrides("a"))
 	assert.Equal(t, []string{"a"}, live.AlteredTopics())
-	assert.Equal(t, Entry{Name: "segment.bytes", Value: "4294967296", Source: SourceTopic, Synonyms: []Synonym{
+	assert.Equal(t, Entry{Name: "segment.bytes", Value: "4294967296", Source: SourceTopic, Kind: Number, Synonyms: []Synonym{
 		{"segment.bytes", "4294967296", SourceTopic}, {"log.segment.bytes", "3221225472", SourceBroker},
 		{"log.segment.bytes", "2147483648", SourceStatic}, {"log.segment.bytes", "1073741824", SourceDefault},
 	}}, entry(t, live, "a", "segment.bytes"))

@@ -27,6 +27,7 @@ type Synonym struct {
 // Entry describes a setting. A sensitive one's values are empty.
 type Entry struct {
 	Name, Value string
+	Kind        Kind
 	Source      Source
 	Sensitive   bool
 	ReadOnly    bool
@@ -102,7 +103,7 @@ func (v view) describe(forTopic bool) []Entry {
 			continue
 		}
 		values := v.values(s)
-		entry := Entry{Name: name, Source: values[0].Source, Sensitive: s.sensitive, ReadOnly: !s.alterable()}
+		entry := Entry{Name: name, Kind: s.field.kind, Source: values[0].Source, Sensitive: s.sensitive, ReadOnly: !s.alterable()}
 		if !s.sensitive {
 			entry.Value = values[0].canonical
 		}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/pack"
 	"github.com/tiercel/tiercel/localog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -55,7 +56,7 @@ func (s logService) batchesToAppend(call *call, request *pb.AppendRequest) ([]by
 	if err != nil {
 		return nil, err
 	}
-	buffer, free, err := newBuffer(plan.BatchBytes())
+	buffer, free, err := limit.NewBuffer(plan.BatchBytes())
 	if err != nil {
 		return nil, err
 	}

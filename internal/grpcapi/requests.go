@@ -183,7 +183,7 @@ func (c *call) receive(h messageHeader, head []byte, message proto.Message) erro
 		}
 		c.unreserved = 0
 	}
-	wire, freeWire, err := newBuffer(h.size)
+	wire, freeWire, err := limit.NewBuffer(h.size)
 	if err != nil {
 		release()
 		return err

@@ -18,10 +18,7 @@ type Produced struct {
 // Produce writes one batch to a partition of a hosted topic, unless it repeats one that its producer has
 // written. It creates no topic and adds no partition. Unless it fails, the caller must call Wait.
 func (ls *Logs) Produce(ctx context.Context, p ids.Partition, batch []byte, buffered bool) (Produced, error) {
-	l, err := ls.writable(ctx, p)
-	if err == nil && l == nil {
-		l, err = ls.fillPartition(ctx, p)
-	}
+	l, err := ls.Claim(ctx, p)
 	if err == nil {
 		err = l.checkRoom(len(batch))
 	}
@@ -30,6 +27,16 @@ func (ls *Logs) Produce(ctx context.Context, p ids.Partition, batch []byte, buff
 	}
 	appended, synced, err := l.producers.Produce(batch, localog.AppendOptions{Buffered: buffered})
 	return Produced{appended, l, synced}, err
+}
+
+// Claim returns the log of a partition of a hosted topic, after creating it if the partition has
+// none yet. It fails if another sidecar owns that log.
+func (ls *Logs) Claim(ctx context.Context, p ids.Partition) (*Log, error) {
+	l, err := ls.writable(ctx, p)
+	if err == nil && l == nil {
+		return ls.fillPartition(ctx, p)
+	}
+	return l, err
 }
 
 // Wait returns once the batch may be acknowledged, and gives the log's start offset. A repeated

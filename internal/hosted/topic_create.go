@@ -18,9 +18,6 @@ import (
 // leaves all or nothing. The logs follow. A partition that has none yet is empty, and
 // gets one with its first append.
 
-// MaxPartitions is the most partitions that a topic can be created with, or grown to.
-const MaxPartitions = 10_000
-
 // NewTopic describes a topic to create.
 type NewTopic struct {
 	Name       string

@@ -2,6 +2,7 @@ package kafkaapi
 
 import (
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -23,10 +24,30 @@ var configSources = map[config.Source]kmsg.ConfigSource{
 	config.SourceDefault: kmsg.ConfigSourceDefaultConfig,
 }
 
+var configTypes = map[config.Kind]kmsg.ConfigType{
+	config.Text: kmsg.ConfigTypeString, config.Number: kmsg.ConfigTypeLong,
+	config.Boolean: kmsg.ConfigTypeBoolean, config.List: kmsg.ConfigTypeList,
+}
+
 // resource is a topic or a broker.
 type resource struct {
 	kind kmsg.ConfigResourceType
 	name string
+}
+
+func (r resource) String() string { return fmt.Sprintf("%v %.260q", r.kind, r.name) }
+
+// isBroker reports whether r is this broker, or with the empty name all brokers. They have the same settings.
+func (r resource) isBroker() bool {
+	return r.kind == kmsg.ConfigResourceTypeBroker && (r.name == "" || r.name == "0")
+}
+
+// source gives an altered setting of the sidecar to whichever broker was asked about, as the tools expect.
+func (r resource) source(source config.Source) kmsg.ConfigSource {
+	if source == config.SourceBroker && r.isBroker() && r.name != "" {
+		return kmsg.ConfigSourceDynamicBrokerConfig
+	}
+	return configSources[source]
 }
 
 func (s *Server) describeConfigs(c *call, request *kmsg.DescribeConfigsRequest) (kmsg.Response, error) {
@@ -48,7 +69,7 @@ func (s *Server) describeConfigs(c *call, request *kmsg.DescribeConfigsRequest) 
 			answer.ErrorCode = s.code(c, r.name, err, kerr.KafkaStorageError)
 			for _, entry := range entries {
 				if len(asked.ConfigNames) == 0 || slices.Contains(asked.ConfigNames, entry.Name) {
-					answer.Configs = append(answer.Configs, describeEntry(entry, request.IncludeSynonyms))
+					answer.Configs = append(answer.Configs, r.describe(entry, request.IncludeSynonyms))
 				}
 			}
 		})
@@ -60,14 +81,21 @@ func (s *Server) describeConfigs(c *call, request *kmsg.DescribeConfigsRequest) 
 func (s *Server) settingsOf(ctx context.Context, c *call, r resource, hostedHere bool) ([]config.Entry, error) {
 	switch {
 	case r.kind == kmsg.ConfigResourceTypeTopic:
-		if err := s.mayRead(c, r.name); err != nil {
+		if err := s.may(c, auth.Read, r.name); err != nil {
 			return nil, err
-		} else if hostedHere {
-			return s.Settings.Describe(r.name), nil
 		}
-		_, err := s.locate(ctx, c, ids.Partition{Topic: r.name})
-		return nil, err
-	case r.kind != kmsg.ConfigResourceTypeBroker || r.name != "" && r.name != "0":
+		if !hostedHere {
+			if _, err := s.locate(ctx, c, ids.Partition{Topic: r.name}); err != nil {
+				return nil, err
+			}
+			// A topic whose creation was cut short has no log anywhere yet.
+			layout, err := s.directory.Layout(ctx, r.name)
+			if _, elsewhere := s.foreignLog(r.name, layout); err != nil || !layout.Hosted || elsewhere {
+				return nil, err
+			}
+		}
+		return append(s.Settings.Describe(r.name), config.FixedEntries()...), nil
+	case !r.isBroker():
 		return nil, kerr.InvalidRequest
 	case !c.rights.Topic(auth.Read, ""):
 		return nil, kerr.ClusterAuthorizationFailed
@@ -78,7 +106,7 @@ func (s *Server) settingsOf(ctx context.Context, c *call, r resource, hostedHere
 	}), nil
 }
 
-func describeEntry(entry config.Entry, withSynonyms bool) kmsg.DescribeConfigsResponseResourceConfig {
+func (r resource) describe(entry config.Entry, withSynonyms bool) kmsg.DescribeConfigsResponseResourceConfig {
 	value := func(text string) *string {
 		if entry.Sensitive {
 			return nil
@@ -86,14 +114,14 @@ func describeEntry(entry config.Entry, withSynonyms bool) kmsg.DescribeConfigsRe
 		return &text
 	}
 	described := kmsg.DescribeConfigsResponseResourceConfig{
-		Name: entry.Name, Value: value(entry.Value), Source: configSources[entry.Source],
+		Name: entry.Name, Value: value(entry.Value), Source: r.source(entry.Source), ConfigType: configTypes[entry.Kind],
 		ReadOnly: entry.ReadOnly, IsSensitive: entry.Sensitive,
 	}
 	for _, synonym := range entry.Synonyms {
 		if withSynonyms {
 			described.ConfigSynonyms = append(described.ConfigSynonyms,
 				kmsg.DescribeConfigsResponseResourceConfigConfigSynonym{
-					Name: synonym.Name, Value: value(synonym.Value), Source: configSources[synonym.Source],
+					Name: synonym.Name, Value: value(synonym.Value), Source: r.source(synonym.Source),
 				})
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
@@ -55,17 +56,26 @@ type connection struct {
 	open context.Context
 	gone context.CancelFunc
 
-	starved starved
+	// closed is true once the pipeline has closed the socket, and reported why.
+	closed atomic.Bool
+
+	starved  starved
+	pipeline pipeline
+	retries  retries
 }
 
 func (s *Server) serve(socket net.Conn) {
-	c := &connection{Server: s, socket: socket, stream: socket}
+	c := &connection{Server: s, socket: socket, stream: socket, retries: retries{}}
 	c.host, _, _ = net.SplitHostPort(socket.RemoteAddr().String())
 	c.open, c.gone = context.WithCancel(s.running)
 	defer c.gone()
 	defer socket.Close()
 	defer context.AfterFunc(s.running, func() { _ = socket.Close() })()
-	s.dropped(socket, errkind.Catch(c.run))
+	err := errkind.Catch(c.run)
+	c.pipeline.close()
+	if !c.closed.Load() {
+		s.dropped(socket, err)
+	}
 }
 
 func (c *connection) run() error {
@@ -81,6 +91,9 @@ func (c *connection) run() error {
 		next = c.watch()
 		if err := c.answer(request); err != nil {
 			return err
+		}
+		if len(c.retries) > maxRetries {
+			return faultf(metrics.NoMemory, "batches for more than %d partitions have failed", maxRetries)
 		}
 	}
 	return nil

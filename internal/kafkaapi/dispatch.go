@@ -6,6 +6,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tiercel/tiercel/internal/auth"
+	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/metrics"
 )
 
@@ -46,12 +47,22 @@ type call struct {
 }
 
 func (c *connection) answer(r *request) error {
-	defer r.release()
 	rights, err := c.Guard.RightsOf(c.tls)
 	if err != nil {
+		r.dropFrame()
+		r.release()
 		return &fault{err, metrics.Unauthenticated}
 	}
 	c.Metrics.Requested(r.api.key.Name())
+	caller := &call{
+		ctx: c.open, clientID: r.clientID, clientHost: c.host, rights: rights, request: r.api.key.Name(), connection: c,
+	}
+	if r.api.key == kmsg.Produce {
+		return c.answerLater(caller, r)
+	}
+	defer r.release()
+	// Replies go in order, and a request sees what earlier ones have written.
+	c.pipeline.unanswered.Wait()
 	if r.body == nil {
 		return c.send(r.correlationID, unsupportedAPIVersions())
 	}
@@ -60,9 +71,7 @@ func (c *connection) answer(r *request) error {
 	if r.api.parks {
 		defer context.AfterFunc(c.stopping, cancel)()
 	}
-	caller := &call{
-		ctx: ctx, clientID: r.clientID, clientHost: c.host, rights: rights, request: r.api.key.Name(), connection: c,
-	}
+	caller.ctx = ctx
 	reply, err := r.api.handle(c.Server, caller, r.body)
 	if err != nil || reply == nil {
 		return err
@@ -70,4 +79,21 @@ func (c *connection) answer(r *request) error {
 	r.release()
 	reply.SetVersion(r.body.GetVersion())
 	return c.send(r.correlationID, reply)
+}
+
+// answerLater writes a Produce request's batches, and leaves the rest to the pipeline.
+func (c *connection) answerLater(caller *call, r *request) error {
+	var reply kmsg.Response
+	err := errkind.Catch(func() (err error) {
+		reply, err = r.api.handle(c.Server, caller, r.body)
+		return err
+	})
+	r.dropFrame()
+	r.body = nil
+	if err != nil {
+		r.release()
+		return err
+	}
+	c.enqueue(r, reply.(*production))
+	return nil
 }

@@ -34,7 +34,8 @@ func codeOf(err error) *kerr.Error {
 
 // isFailure reports whether an error is the sidecar's, and not the client's.
 func isFailure(err error) bool {
-	return err != nil && (codeOf(err) == kerr.CorruptMessage || codeOf(err) == kerr.KafkaStorageError)
+	_, refused := errors.AsType[*refusal](err)
+	return err != nil && !refused && (codeOf(err) == kerr.CorruptMessage || codeOf(err) == kerr.KafkaStorageError)
 }
 
 // code returns the code to send for the outcome of a topic or partition, and reports a failure.
@@ -66,14 +67,14 @@ func storageError(version, firstVersion int16) *kerr.Error {
 	return kerr.KafkaStorageError
 }
 
-// mayRead fails whether or not the topic exists, so that the answer gives nothing away.
-func (s *Server) mayRead(c *call, topic string) error {
-	if c.rights.Topic(auth.Read, topic) {
+// may fails whether or not the topic exists, so that the answer gives nothing away.
+func (s *Server) may(c *call, operation auth.Operation, topic string) error {
+	if c.rights.Topic(operation, topic) {
 		return nil
 	}
-	s.Guard.LogDenial(c.connection.socket.RemoteAddr(),
-		fmt.Sprintf("%s needs the read right to %.260q", c.request, topic))
-	return kerr.TopicAuthorizationFailed
+	reason := fmt.Sprintf("%s needs the %s right to %.260q", c.request, operation, topic)
+	s.Guard.LogDenial(c.connection.socket.RemoteAddr(), reason)
+	return refuse(kerr.TopicAuthorizationFailed, "%s", reason)
 }
 
 // Problem is a failed request, or a fault that closed a connection.

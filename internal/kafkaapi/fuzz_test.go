@@ -67,9 +67,20 @@ func seedRequests() []kmsg.Request {
 		&kmsg.DescribeConfigsRequest{Resources: []kmsg.DescribeConfigsRequestResource{
 			{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t"},
 		}},
-		&kmsg.ProduceRequest{Acks: 1, Topics: []kmsg.ProduceRequestTopic{
-			{Topic: "t", Partitions: []kmsg.ProduceRequestTopicPartition{{}}},
+		testlog.Produce("t", 0, testlog.Sequenced(1, 0, 0, []byte("value"))),
+		&kmsg.CreateTopicsRequest{ValidateOnly: true, Topics: []kmsg.CreateTopicsRequestTopic{{
+			Topic: "u", NumPartitions: 1, ReplicationFactor: 1,
+			Configs: []kmsg.CreateTopicsRequestTopicConfig{{Name: "segment.bytes", Value: new("1MiB")}},
+		}}},
+		&kmsg.CreatePartitionsRequest{Topics: []kmsg.CreatePartitionsRequestTopic{{Topic: "t", Count: 2}}},
+		&kmsg.DeleteTopicsRequest{TopicNames: []string{"u"}, Topics: []kmsg.DeleteTopicsRequestTopic{{TopicID: [16]byte{1}}}},
+		&kmsg.DeleteRecordsRequest{Topics: []kmsg.DeleteRecordsRequestTopic{
+			{Topic: "t", Partitions: []kmsg.DeleteRecordsRequestTopicPartition{{Offset: 1}}},
 		}},
+		&kmsg.IncrementalAlterConfigsRequest{Resources: []kmsg.IncrementalAlterConfigsRequestResource{{
+			ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t",
+			Configs: []kmsg.IncrementalAlterConfigsRequestResourceConfig{{Name: "flush.ms", Value: new("1")}},
+		}}},
 	}
 }
 

@@ -111,9 +111,7 @@ func (s *Server) coordinatorOf(c *call, keyType int8, key string) kmsg.FindCoord
 	found := kmsg.FindCoordinatorResponseCoordinator{Key: key, NodeID: -1, Port: -1}
 	switch {
 	case keyType == transactionKey:
-		// Producers give up on this code at once, and retry most others until they time out.
-		found.ErrorCode = kerr.TransactionalIDAuthorizationFailed.Code
-		found.ErrorMessage = new("Tiercel does not support transactional producers")
+		found.ErrorCode, found.ErrorMessage = s.outcome(c, "a transaction", errTransactional, nil)
 	case keyType != groupKey:
 		found.ErrorCode, found.ErrorMessage = kerr.InvalidRequest.Code, new("Tiercel coordinates only consumer groups")
 	case !s.mayUseGroup(c, key):

@@ -187,7 +187,7 @@ func (s *Server) committedOffsets(c *call, group string, asked []askedTopic) (_ 
 	var answers []topicOffsets
 	for _, topic := range mergeRepeats(asked) {
 		var code int16
-		if s.mayRead(c, topic.Topic) != nil {
+		if s.may(c, auth.Read, topic.Topic) != nil {
 			code = kerr.TopicAuthorizationFailed.Code
 		}
 		answers = append(answers, offsetsOf(topic, topics[topic.Topic].TopicID, code, stored))

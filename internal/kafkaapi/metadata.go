@@ -24,7 +24,6 @@ func init() {
 	offer(api{key: kmsg.Metadata, oldest: 0, newest: 12}, (*Server).metadata)
 }
 
-// metadata never creates a topic, whatever the request allows.
 func (s *Server) metadata(c *call, request *kmsg.MetadataRequest) (kmsg.Response, error) {
 	reply := kmsg.NewPtrMetadataResponse()
 	reply.Brokers = []kmsg.MetadataResponseBroker{{NodeID: nodeID, Host: s.Host, Port: s.Port}}
@@ -47,24 +46,38 @@ func (s *Server) metadata(c *call, request *kmsg.MetadataRequest) (kmsg.Response
 		// As in Kafka, ids take the place of names.
 		reply.Topics, err = s.topicsByID(c, topicIDs)
 	case len(names) > 0:
-		reply.Topics, err = s.describeTopics(c, distinct(names), s.localLogs(), s.directory.Layout)
+		layoutOf := layoutFunc(s.directory.Layout)
+		if request.Version < 4 || request.AllowAutoTopicCreation {
+			layoutOf = s.creatingIfAbsent(c)
+		}
+		reply.Topics, err = s.describeTopics(c, distinct(names), s.localLogs(), layoutOf)
 	}
 	if request.IncludeClusterAuthorizedOperations {
-		reply.AuthorizedOperations = 1 << kmsg.ACLOperationDescribe
-		if c.rights.Topic(auth.Read, "") {
-			reply.AuthorizedOperations |= 1 << kmsg.ACLOperationDescribeConfigs
-		}
+		const ofTopicsOnly = 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationWrite | 1<<kmsg.ACLOperationDelete
+		reply.AuthorizedOperations = 1<<kmsg.ACLOperationDescribe | s.operations(c, "")&^ofTopicsOnly
 	}
 	for i, topic := range reply.Topics {
 		if request.IncludeTopicAuthorizedOperations && topic.Topic != nil && c.rights.Topic(auth.Read, *topic.Topic) {
-			reply.Topics[i].AuthorizedOperations = topicOperations
+			reply.Topics[i].AuthorizedOperations = s.operations(c, *topic.Topic)
 		}
 	}
 	return reply, err
 }
 
-// topicOperations are what the right to read a topic allows, in Kafka's terms.
-const topicOperations = 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationDescribe | 1<<kmsg.ACLOperationDescribeConfigs
+// operations returns what a client's rights to a topic allow, in Kafka's terms.
+func (s *Server) operations(c *call, topic string) (bits int32) {
+	writable := s.Tier.Catalog.Writable() == nil
+	if c.rights.Topic(auth.Read, topic) {
+		bits |= 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationDescribe | 1<<kmsg.ACLOperationDescribeConfigs
+	}
+	if c.rights.Topic(auth.Write, topic) && writable {
+		bits |= 1<<kmsg.ACLOperationWrite | 1<<kmsg.ACLOperationCreate | 1<<kmsg.ACLOperationAlter
+	}
+	if c.rights.Topic(auth.Admin, topic) && writable {
+		bits |= 1<<kmsg.ACLOperationDelete | 1<<kmsg.ACLOperationAlterConfigs
+	}
+	return bits
+}
 
 func distinct[T comparable](values []T) []T {
 	seen := map[T]bool{}
@@ -165,11 +178,13 @@ func (s *Server) describeTopic(
 	ctx context.Context, c *call, topic *kmsg.MetadataResponseTopic, local map[int32]*hosted.Log, layoutOf layoutFunc,
 ) error {
 	name := *topic.Topic
-	if err := s.mayRead(c, name); err != nil {
+	if err := s.may(c, auth.Read, name); err != nil {
 		return err
 	}
 	if ids.CheckTopic(name) != nil {
 		return kerr.InvalidTopicException
+	} else if s.Logs.Deleting(name) {
+		return kerr.UnknownTopicOrPartition
 	}
 	layout, err := layoutOf(ctx, name)
 	if err != nil && len(local) == 0 {
@@ -179,7 +194,7 @@ func (s *Server) describeTopic(
 	if numbers := slices.Sorted(maps.Keys(local)); len(numbers) > 0 {
 		count = max(count, int64(numbers[len(numbers)-1])+1)
 		if !layout.Hosted {
-			id = local[numbers[0]].Partition.TopicID
+			id = local[numbers[0]].Identity()
 		}
 	}
 	if count == 0 {
@@ -189,7 +204,7 @@ func (s *Server) describeTopic(
 		return errkind.Precondition.Errorf(
 			"it has a partition %d, and the listener serves topics of at most %d partitions", count-1, maxTopicPartitions)
 	}
-	topic.TopicID, topic.IsInternal = id, name == "__consumer_offsets" || name == "__transaction_state"
+	topic.TopicID, topic.IsInternal = id, isInternal(name)
 	topic.Partitions = make([]kmsg.MetadataResponseTopicPartition, count)
 	for i := range topic.Partitions {
 		number := int32(i)

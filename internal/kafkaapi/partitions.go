@@ -7,6 +7,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tiercel/tiercel/internal/auth"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
@@ -28,12 +29,22 @@ func (s *Server) owns(name ids.Partition) bool {
 	return log != nil
 }
 
+// foreignLog returns a partition of a topic that another sidecar hosts.
+func (s *Server) foreignLog(topic string, layout catalog.Layout) (_ ids.Partition, found bool) {
+	for number := range int32(min(layout.Partitions, maxTopicPartitions)) {
+		if p := (ids.Partition{Topic: topic, Number: number}); layout.Epoch(number) != noEpoch && !s.owns(p) {
+			return p, true
+		}
+	}
+	return ids.Partition{}, false
+}
+
 // locate returns the partition that a client means by a name. It may have no segment yet.
 func (s *Server) locate(ctx context.Context, c *call, name ids.Partition) (ids.Partition, error) {
-	if err := s.mayRead(c, name.Topic); err != nil {
+	if err := s.may(c, auth.Read, name.Topic); err != nil {
 		return name, err
 	}
-	if name.Number < 0 || ids.CheckTopic(name.Topic) != nil {
+	if name.Number < 0 || ids.CheckTopic(name.Topic) != nil || s.Logs.Deleting(name.Topic) {
 		return name, kerr.UnknownTopicOrPartition
 	}
 	if log, err := s.Logs.Hosted(name); err != nil {
@@ -79,9 +90,14 @@ type lookups struct {
 	group  errgroup.Group
 }
 
-func newLookups(c *call) *lookups {
+func newLookups(c *call) *lookups { return lookupsUnder(c.ctx) }
+
+// newChanges is for work that goes on if its client leaves, as it does in Kafka.
+func newChanges(c *call) *lookups { return lookupsUnder(c.connection.running) }
+
+func lookupsUnder(ctx context.Context) *lookups {
 	l := new(lookups)
-	l.ctx, l.cancel = context.WithTimeout(c.ctx, storeTimeout)
+	l.ctx, l.cancel = context.WithTimeout(ctx, storeTimeout)
 	l.group.SetLimit(parallelLookups)
 	return l
 }

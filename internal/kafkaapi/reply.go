@@ -94,9 +94,10 @@ func (c *connection) writeUnlessStalled(buffers net.Buffers) error {
 		defer watch.Unlock()
 		waited := time.Since(started)
 		short := c.Budget.RepliesShrunk() && waited >= c.Settings.Config().ClientStallTimeout
+		blocksProducers := c.pipeline.holdsMemory() && c.produceEntries().Contended()
 		switch {
 		case watch.done:
-		case short || waited >= idleTimeout || c.refusals.Load() > refusals:
+		case short || blocksProducers || waited >= idleTimeout || c.refusals.Load() > refusals:
 			watch.stalled = faultf(metrics.Stalled, "the client has not read its reply for %v",
 				waited.Round(time.Second))
 			_ = c.socket.Close()

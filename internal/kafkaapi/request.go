@@ -20,7 +20,7 @@ import (
 const (
 	// prefixBytes covers a frame's size, and the request's key, version and correlation id.
 	prefixBytes = 12
-	// maxRequestBytes has room for a fetch of the most partitions, and for what producers send by default.
+	// maxRequestBytes has room for a fetch of the most partitions. Only Produce may be larger.
 	maxRequestBytes = 1<<20 + 64<<10
 	// maxEntries bounds the topics, partitions and other list entries of one request, all together.
 	maxEntries = 20_000
@@ -42,6 +42,8 @@ type request struct {
 	body kmsg.Request
 	// release gives back the request's memory. Calling it again does no harm.
 	release func()
+	// dropFrame gives back the bytes that a Produce request's batches lie in. It is called once.
+	dropFrame func()
 }
 
 // readRequest judges a frame by its first bytes, and only then takes memory for it.
@@ -51,7 +53,7 @@ func (c *connection) readRequest() (*request, error) {
 		return nil, err
 	}
 	size := int64(binary.BigEndian.Uint32(prefix[:])) - (prefixBytes - 4)
-	if size < 2 || size > maxRequestBytes {
+	if size < 2 || size > maxProduceBytes {
 		return nil, badSize(prefix[:4])
 	}
 	if err := c.readFull(prefix[4:]); err != nil {
@@ -59,7 +61,11 @@ func (c *connection) readRequest() (*request, error) {
 	}
 	fields := kbin.Reader{Src: prefix[4:]}
 	key, version := kmsg.Key(fields.Int16()), fields.Int16()
-	r := &request{api: apis[key], correlationID: fields.Int32(), release: func() {}}
+	r := &request{api: apis[key], correlationID: fields.Int32(), release: func() {}, dropFrame: func() {}}
+	if key != kmsg.Produce && size > maxRequestBytes {
+		return nil, faultf(metrics.BadRequest, "request %d (%s) has %d bytes, and the limit is %d",
+			key, key.Name(), size, maxRequestBytes)
+	}
 	if key == kmsg.ApiVersions && version > r.api.newest {
 		return r, c.read(func() error { _, err := c.input.Discard(int(size)); return err })
 	}
@@ -68,6 +74,9 @@ func (c *connection) readRequest() (*request, error) {
 			key, key.Name(), version)
 	}
 	r.reset(version)
+	if key == kmsg.Produce {
+		return r, c.readProduce(r, size)
+	}
 	return r, c.readBody(r, size)
 }
 
@@ -76,7 +85,7 @@ func badSize(start []byte) error {
 		return faultf(metrics.BadRequest, "the client uses TLS, and the listener does not: see tls.cert.file")
 	}
 	return faultf(metrics.BadRequest,
-		"a frame starts with %q, which is not the size of a Kafka request of at most %d bytes", start, maxRequestBytes)
+		"a frame starts with %q, which is not the size of a Kafka request of at most %d bytes", start, maxProduceBytes)
 }
 
 // readBody charges a request to the lane for reads, where a wait for data or for the store holds up no append.
@@ -141,6 +150,17 @@ func (c *connection) reserve(pool *limit.Pool, bytes int64) (release func(), err
 
 // decode takes the frame from the client id on.
 func (r *request) decode(frame []byte) (entries int64, _ error) {
+	body, err := r.skipHeader(frame)
+	if err != nil || r.body.ReadFrom(body) != nil {
+		return 0, r.undecodable()
+	}
+	if entries = countEntries(reflect.ValueOf(r.body).Elem()); entries > maxEntries {
+		return 0, r.tooManyEntries(entries)
+	}
+	return entries, nil
+}
+
+func (r *request) skipHeader(frame []byte) (body []byte, _ error) {
 	fields := kbin.Reader{Src: frame}
 	if id := fields.NullableString(); id != nil {
 		r.clientID = *id
@@ -148,15 +168,20 @@ func (r *request) decode(frame []byte) (entries int64, _ error) {
 	if r.body.IsFlexible() {
 		kmsg.SkipTags(&fields)
 	}
-	name := r.api.key.Name()
-	if !fields.Ok() || r.body.ReadFrom(fields.Src) != nil {
-		return 0, faultf(metrics.BadRequest, "a %s request of version %d cannot be decoded", name, r.body.GetVersion())
+	if !fields.Ok() {
+		return nil, r.undecodable()
 	}
-	if entries = countEntries(reflect.ValueOf(r.body).Elem()); entries > maxEntries {
-		return 0, faultf(metrics.BadRequest,
-			"a %s request has %d topics, partitions or other entries, and the limit is %d", name, entries, maxEntries)
-	}
-	return entries, nil
+	return fields.Src, nil
+}
+
+func (r *request) undecodable() error {
+	return faultf(metrics.BadRequest,
+		"a %s request of version %d cannot be decoded", r.api.key.Name(), r.body.GetVersion())
+}
+
+func (r *request) tooManyEntries(entries int64) error {
+	return faultf(metrics.BadRequest, "a %s request has %d topics, partitions or other entries, and the limit is %d",
+		r.api.key.Name(), entries, maxEntries)
 }
 
 // countEntries returns the number of list elements and unknown tags in a decoded value.
@@ -189,7 +214,8 @@ func (c *connection) read(step func() error) error {
 	_ = c.stream.SetReadDeadline(time.Now().Add(timeout))
 	err := step()
 	_ = c.stream.SetReadDeadline(time.Time{})
-	switch {
+	switch _, isFault := errors.AsType[*fault](err); {
+	case isFault:
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return faultf(metrics.Stalled, "the rest of a request did not come within %v", timeout)
 	case err != nil && c.stopping.Err() == nil:

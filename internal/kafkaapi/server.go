@@ -2,7 +2,7 @@
 // broker, and only validates and translates requests.
 //
 // It keeps nothing on disk. Connections are served at once, and the requests of one
-// connection in order.
+// connection in order. Only Produce requests overlap: see pipeline.
 package kafkaapi
 
 import (
@@ -64,9 +64,9 @@ type Server struct {
 	stop, abort       context.CancelFunc
 	workers           sync.WaitGroup
 
-	decoding    *semaphore.Weighted
-	directory   *catalog.Directory
-	connections atomic.Int64
+	decoding, waits *semaphore.Weighted
+	directory       *catalog.Directory
+	connections     atomic.Int64
 	// refusals counts the batches that were left out of replies for lack of memory.
 	refusals atomic.Int64
 	problem  atomic.Pointer[Problem]
@@ -77,7 +77,7 @@ type Server struct {
 // Start serves the listener's connections until Shutdown, which closes it.
 func Start(listener net.Listener, options Options) *Server {
 	s := &Server{Options: options, warnings: rate.Sometimes{First: 10, Interval: time.Second}}
-	s.decoding = semaphore.NewWeighted(decodingBytes)
+	s.decoding, s.waits = semaphore.NewWeighted(decodingBytes), semaphore.NewWeighted(parallelWaits)
 	s.directory = s.Tier.Catalog.NewDirectory(s.owns)
 	s.running, s.abort = context.WithCancel(context.Background())
 	s.stopping, s.stop = context.WithCancel(s.running)

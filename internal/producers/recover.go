@@ -52,8 +52,7 @@ func (l *Log) readNewest(offsets localog.Offsets) (from int64, _ error) {
 		}
 		content, err := os.ReadFile(l.path(offset))
 		if err == nil {
-			err = kafkafile.ReadSnapshot(io.NewSectionReader(bytes.NewReader(content), 0, int64(len(content))),
-				func(e kafkafile.ProducerState) error { l.table.restore(e); return nil })
+			err = readSnapshot(content, l.table.restore)
 		}
 		if !errors.Is(err, kafkafile.ErrFormat) && !errors.Is(err, fs.ErrNotExist) {
 			return offset, err
@@ -62,6 +61,11 @@ func (l *Log) readNewest(offsets localog.Offsets) (from int64, _ error) {
 		l.options.Logger.Warn("a producer snapshot is passed over", "path", l.path(offset), "error", err)
 	}
 	return offsets.LocalStart, nil
+}
+
+func readSnapshot(content []byte, visit func(kafkafile.ProducerState)) error {
+	return kafkafile.ReadSnapshot(io.NewSectionReader(bytes.NewReader(content), 0, int64(len(content))),
+		func(e kafkafile.ProducerState) error { visit(e); return nil })
 }
 
 func (l *Log) replay(offset, end int64) error {

@@ -49,9 +49,11 @@ func TestMetadataGivesTheAuthorizedOperationsIfAsked(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, withListener)
 	r.produce("t", hundred(0))
-	const describe = 1<<kmsg.ACLOperationDescribe | 1<<kmsg.ACLOperationDescribeConfigs
+	const ofCluster = 1<<kmsg.ACLOperationDescribe | 1<<kmsg.ACLOperationDescribeConfigs |
+		1<<kmsg.ACLOperationCreate | 1<<kmsg.ACLOperationAlter | 1<<kmsg.ACLOperationAlterConfigs
+	const ofTopic = ofCluster | 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationWrite | 1<<kmsg.ACLOperationDelete
 	for asked, want := range map[bool][]int32{
-		true: {describe, describe | 1<<kmsg.ACLOperationRead}, false: {-1 << 31, -1 << 31},
+		true: {ofCluster, ofTopic}, false: {-1 << 31, -1 << 31},
 	} {
 		reply := r.wire().call(&kmsg.MetadataRequest{
 			Version: 10, IncludeClusterAuthorizedOperations: asked, IncludeTopicAuthorizedOperations: asked,

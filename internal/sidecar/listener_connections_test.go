@@ -31,17 +31,22 @@ func TestBadKafkaInputClosesOnlyItsConnection(t *testing.T) {
 	withCount := binary.BigEndian.AppendUint32(slices.Clone(good[:len(good)-4]), 1<<31-1)
 	tooMany := fetchOf(0, "t")
 	tooMany.Topics[0].Partitions = make([]kmsg.FetchRequestTopicPartition, 20_000)
+	unacknowledged, hollow := sequenced("absent", 0), frameOf(&kmsg.ProduceRequest{Version: 3})
+	unacknowledged.Acks = 0
+	binary.BigEndian.PutUint32(hollow[len(hollow)-4:], 1<<31-1)
 	for cause, input := range map[string][]byte{
-		`starts with "GET "`:                 []byte("GET / HTTP/1.1\r\n\r\n"),
-		"the client uses TLS":                {0x16, 3, 1, 2, 0, 1},
-		`starts with "\x7f\xff\xff\xff"`:     {0x7f, 0xff, 0xff, 0xff},
-		`starts with "\x00\x00\x00\x00"`:     {0, 0, 0, 0},
-		"cut short":                          good[:len(good)-1],
-		"cannot be decoded":                  withCount,
-		"(Fetch) of version 3 is not":        frameOf(&kmsg.FetchRequest{Version: 3}),
-		"(CreateACLs) of version 0 is not":   frameOf(&kmsg.CreateACLsRequest{}),
-		"entries, and the limit is 20000":    frameOf(tooMany),
-		"a producer with acks=0 was refused": frameOf(&kmsg.ProduceRequest{Version: 9}),
+		`starts with "GET "`:                    []byte("GET / HTTP/1.1\r\n\r\n"),
+		"the client uses TLS":                   {0x16, 3, 1, 2, 0, 1},
+		`starts with "\x7f\xff\xff\xff"`:        {0x7f, 0xff, 0xff, 0xff},
+		`starts with "\x00\x00\x00\x00"`:        {0, 0, 0, 0},
+		"cut short":                             good[:len(good)-1],
+		"cannot be decoded":                     withCount,
+		"(Fetch) of version 3 is not":           frameOf(&kmsg.FetchRequest{Version: 3}),
+		"(CreateACLs) of version 0 is not":      frameOf(&kmsg.CreateACLsRequest{}),
+		"entries, and the limit is 20000":       frameOf(tooMany),
+		"a producer with acks=0 was refused":    frameOf(unacknowledged),
+		"(Metadata) has 2097152 bytes":          {0, 0x20, 0, 8, 0, 3, 0, 1, 0, 0, 0, 0},
+		"Produce request has 2147483647 topics": hollow,
 	} {
 		w := r.wire()
 		_, err := w.Write(input)
@@ -144,7 +149,7 @@ func TestAKafkaClientSeesOnlyTheTopicsThatItMayRead(t *testing.T) {
 	ca, address := testcerts.NewAuthority(t), testenv.ReserveAddress(t)
 	cert, key := ca.IssueServer(t)
 	r.restart("kafka.listen="+address, "tls.cert.file="+cert, "tls.key.file="+key, "tls.client.ca.file="+ca.File,
-		"auth.read.identities=alice", "auth.topic.prefixes=alice=mine.")
+		"auth.read.identities=alice", "auth.write.identities=carol", "auth.topic.prefixes=alice=mine.,carol=mine.")
 	connect := func(name string) *wire {
 		files := auth.ClientFiles{CAFile: ca.File}
 		if name != "" {
@@ -172,6 +177,22 @@ func TestAKafkaClientSeesOnlyTheTopicsThatItMayRead(t *testing.T) {
 	}}).(*kmsg.DescribeConfigsResponse)
 	alice.requireCode(kerr.ClusterAuthorizationFailed, settings.Resources[0].ErrorCode)
 	assert.Empty(t, connect("bob").metadata())
+
+	// Reading gives no right to change anything, and writing none to delete or to set.
+	alice.requireCode(kerr.UnknownTopicOrPartition, alice.metadataOrCreate("mine.new").ErrorCode)
+	alice.requireCode(kerr.TopicAuthorizationFailed, alice.create("mine.new", 1).ErrorCode)
+	carol := connect("carol")
+	carol.requireCode(nil, carol.create("mine.new", 1).ErrorCode)
+	carol.requireCode(nil, carol.produce(sequenced("mine.new", 0)).ErrorCode)
+	for _, code := range []int16{
+		alice.produce(sequenced("mine.new", 1)).ErrorCode, alice.grow("mine.new", 2).ErrorCode,
+		carol.create("theirs", 1).ErrorCode, carol.create("mine.set", 1, "retention.ms", "1").ErrorCode,
+		carol.deleteTopic("mine.new").ErrorCode, carol.deleteRecords("mine.new", 1).ErrorCode,
+		carol.set(ofTopic, "mine.new", "retention.ms", "1").ErrorCode,
+	} {
+		carol.requireCode(kerr.TopicAuthorizationFailed, code)
+	}
+	carol.requireCode(kerr.ClusterAuthorizationFailed, carol.set(ofBroker, "", "log.retention.ms", "1").ErrorCode)
 
 	anonymous := connect("")
 	require.ErrorIs(t, anonymous.receive(nil), io.EOF)

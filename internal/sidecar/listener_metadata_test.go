@@ -144,12 +144,3 @@ func TestKafkaToolsDescribeSettings(t *testing.T) {
 	assert.Empty(t, answers[1].Configs)
 	w.requireCode(kerr.UnknownTopicOrPartition, answers[2].ErrorCode)
 }
-
-func TestAKafkaProducerIsRefusedAtOnce(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, withListener)
-	r.produce("t", hundred(0))
-	err := r.franz().ProduceSync(r.ctx, &kgo.Record{Topic: "t", Value: []byte("x")}).FirstErr()
-	require.ErrorIs(t, err, kerr.PolicyViolation)
-	assert.EqualValues(t, 100, r.offsets(t, "t")[2])
-}

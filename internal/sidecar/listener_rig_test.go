@@ -77,7 +77,7 @@ func (w *wire) call(request kmsg.Request) kmsg.Response {
 // metadata asks about all topics if none is named.
 func (w *wire) metadata(topics ...string) map[string]kmsg.MetadataResponseTopic {
 	w.r.t.Helper()
-	request := &kmsg.MetadataRequest{Version: 12, AllowAutoTopicCreation: true}
+	request := &kmsg.MetadataRequest{Version: 12}
 	for _, topic := range topics {
 		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &topic})
 	}

@@ -1,4 +1,4 @@
-package grpcapi
+package limit
 
 import (
 	"golang.org/x/sys/unix"
@@ -14,11 +14,11 @@ const maxPooledBytes = 2 << 20
 var requestBuffers = mem.NewTieredBufferPool(1<<10, 4<<10, 20<<10, 64<<10, 128<<10, 256<<10, 512<<10,
 	1<<20+64<<10, maxPooledBytes)
 
-// newBuffer returns memory for a request. Nothing may use it after free is called.
+// NewBuffer returns memory for a request. Nothing may use it after free is called.
 //
 // A large buffer comes straight from the kernel, and goes straight back. On Go's
 // heap, several of them would lie unused until the next collection, which no budget controls.
-func newBuffer(size int64) (buffer []byte, free func(), err error) {
+func NewBuffer(size int64) (buffer []byte, free func(), err error) {
 	if size <= maxPooledBytes {
 		pooled := requestBuffers.Get(int(size))
 		return *pooled, func() { requestBuffers.Put(pooled) }, nil
