@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"math"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -79,14 +80,18 @@ func TestCheckCostsWhatTheManualSays(t *testing.T) {
 			for i := range objects {
 				require.NoError(t, r.put(fmt.Sprint("topic/", objects, "/", i), nil))
 			}
-			r.proxy.Reset()
-			_, err := r.check()
-			require.NoError(t, err)
-			requests := r.proxy.Total().Requests - forMinIO
+			// MinIO may close a connection after a write that it refuses, and then a request is sent twice.
+			requests := int64(math.MaxInt64)
+			for range 4 {
+				r.proxy.Reset()
+				_, err := r.check()
+				require.NoError(t, err)
+				requests = min(requests, r.proxy.Total().Requests-forMinIO)
+			}
 			require.Contains(t, string(manual), fmt.Sprintf("The check makes %d requests", requests))
 
 			r.proxy.Reset()
-			_, err = Check(t.Context(), r.Bucket, Options{ReadOnly: true})
+			_, err := Check(t.Context(), r.Bucket, Options{ReadOnly: true})
 			require.NoError(t, err)
 			requests = r.proxy.Total().Requests
 			require.Equal(t, requests, r.proxy.Count("List").Requests+r.proxy.Count("Get").Requests)
