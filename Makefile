@@ -15,7 +15,7 @@ COMPOSE ?= docker compose
 
 .PHONY: help build image plugin lint generate
 .PHONY: test test-quick test-large test-deploy test-kafka test-kafka-all test-seaweedfs test-compose
-.PHONY: test-scale test-model test-clients test-aiven soak
+.PHONY: test-scale test-model test-clients test-producers test-aiven soak
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -53,9 +53,13 @@ test-kafka: ## Run the plugin's tests, and those with real brokers of one Kafka 
 test-kafka-all: ## Run them with Kafka 3.9, 4.0 and 4.4, and with mixed clusters
 	TIERCEL_TEST_KAFKA=all go test -count=1 -timeout 60m -run '^TestKafka' ./integration/kafka
 
-test-clients: ## Read and write through the listener with real clients and Kafka's tools
+test-clients: ## Read a killed broker's topic from the listener with real clients
 	scripts/clients.sh
 	go test -count=1 -timeout 30m -run '^TestClients' ./integration/kafka
+
+test-producers: ## Write with Kafka's tools and real clients, one segment past 4 GiB included (15 GiB of free disk)
+	scripts/clients.sh
+	go test -count=1 -timeout 40m -run '^TestProducers' ./integration/kafka
 
 test-aiven: ## Tier with Aiven's plugin on a real broker, and switch to Tiercel's
 	go test -count=1 -timeout 30m -run '^TestAiven' ./integration/kafka

@@ -45,6 +45,9 @@ func (s *soak) audit() {
 			dirs = append(dirs, h.id.Dir())
 		}
 	}
+	// From here on the Kafka producer's logs are treated as the others are, so gRPC appends to them too.
+	s.kafka.finish(proc)
+	s.logs = append(s.logs, s.kafka.logs...)
 	for _, h := range s.logs {
 		h.produce(proc, r)
 		require.Equal(s.t, h.tried.Load(), h.acked.Load())

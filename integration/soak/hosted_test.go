@@ -50,6 +50,7 @@ func newHostedLogs(s *soak) []*hostedLog {
 func (s *soak) configureTopics() {
 	proc := s.start("setting up", plan{compression: "none", driver: "aws"})
 	defer proc.end()
+	s.kafka.createTopic(proc)
 	for topic, settings := range map[string]map[string]string{
 		keptTopic: {"segment.bytes": "256KiB"}, cutTopic: {"segment.bytes": "128KiB"},
 		expiringTopic: {"segment.bytes": "12MiB", "retention.bytes": strconv.Itoa(retainedBytes)},

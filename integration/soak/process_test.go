@@ -75,7 +75,7 @@ func (s *soak) start(name string, p plan) *process {
 		"store.url=s3://" + s.store.Bucket + "/" + prefix, "store.endpoint=" + s.proxy.URL, "store.driver=" + p.driver,
 		"store.compression=" + p.compression, "store.upload.part.bytes=5MiB", "store.stall.timeout.ms=1500",
 		"log.local.retention.bytes=0", "remote.log.manager.task.interval.ms=300",
-		"cache.memory.bytes=16MiB", "cache.disk.bytes=16MiB",
+		"cache.memory.bytes=16MiB", "cache.disk.bytes=16MiB", "kafka.listen=" + s.kafka.address,
 	} {
 		args = append(args, "--set", setting)
 	}
@@ -175,6 +175,8 @@ func (s *soak) runUntilKilled(n uint64, p plan) {
 	for _, b := range s.brokers {
 		repeat(100*time.Millisecond, b.step, "broker", b.partition)
 	}
+	repeat(30*time.Millisecond, s.kafka.produce, "Kafka producer")
+	clients.Go(func() { s.kafka.consume(proc, func() bool { return false }) })
 	pause(proc, p.duration)
 	proc.end()
 	clients.Wait()

@@ -34,6 +34,7 @@ type soak struct {
 	proxy   *testenv.Proxy
 	logs    []*hostedLog
 	brokers []*broker
+	kafka   *kafkaClients
 
 	mu     sync.Mutex
 	counts map[string]int64
@@ -53,7 +54,7 @@ func TestLargeSoak(t *testing.T) {
 	defer os.RemoveAll(sockets)
 	s.socket = filepath.Join(sockets, "grpc")
 	s.output(s.command("keyring", "init", s.keyring()))
-	s.logs, s.brokers = newHostedLogs(s), newBrokers(s)
+	s.logs, s.brokers, s.kafka = newHostedLogs(s), newBrokers(s), newKafkaClients(s)
 	started := time.Now()
 	defer func() { s.report(time.Since(started)) }()
 
