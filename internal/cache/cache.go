@@ -36,7 +36,9 @@ type Options struct {
 	ReadAheadBytes int64
 	// Next returns the segment that follows one, without asking the bucket.
 	Next func(*segment.Manifest) (ids.SegmentID, bool)
-	Log  *slog.Logger
+	// StartOffset, if set, returns a segment's start offset without asking the bucket, or segment.UnknownOffset.
+	StartOffset func(ids.SegmentID) int64
+	Log         *slog.Logger
 }
 
 // Cache is a cache over one bucket.
@@ -105,13 +107,21 @@ func (s *Segment) weight() int64 {
 	for _, index := range s.Indexes {
 		refs += len(index.Blocks) + 1
 	}
-	return int64(2048 + 48*refs + len(s.CustomMetadata))
+	weight := int64(2048 + 48*refs + len(s.CustomMetadata))
+	if s.Foreign != nil {
+		weight += s.Foreign.HeldBytes
+	}
+	return weight
 }
 
 // Open fails with errkind.NotFound if the segment does not exist.
 func (c *Cache) Open(ctx context.Context, id ids.SegmentID) (*Segment, error) {
 	return c.manifests.get(ctx, id, func(ctx context.Context) (*Segment, error) {
-		m, err := segment.ReadManifest(ctx, c.options.Bucket, id)
+		startOffset := int64(segment.UnknownOffset)
+		if c.options.StartOffset != nil {
+			startOffset = c.options.StartOffset(id)
+		}
+		m, err := segment.ReadManifestAt(ctx, c.options.Bucket, id, startOffset)
 		if err != nil {
 			return nil, err
 		}
@@ -131,7 +141,7 @@ func (s *Segment) explain(ctx context.Context, err error) error {
 	}
 	id := s.SegmentID()
 	s.cache.Forget(id)
-	now, manifestErr := segment.ReadManifest(ctx, s.cache.options.Bucket, id)
+	now, manifestErr := segment.ReadManifestAt(ctx, s.cache.options.Bucket, id, s.StartOffset)
 	if manifestErr != nil {
 		return manifestErr
 	}
@@ -144,6 +154,12 @@ func (s *Segment) explain(ctx context.Context, err error) error {
 // page returns a page of the chunk table. It loads the next page in the same request, for reads that cross into it.
 func (s *Segment) page(ctx context.Context, number int64) (segment.Page, error) {
 	return s.cache.pages.get(ctx, pageKey{s.CopyID, number}, func(ctx context.Context) (segment.Page, error) {
+		if scratch := s.scratchBytes(false); scratch > 0 {
+			if err := s.cache.options.Budget.Acquire(ctx, scratch); err != nil {
+				return nil, err
+			}
+			defer s.cache.options.Budget.Release(scratch)
+		}
 		pages, err := s.ReadPages(ctx, number, 2)
 		if len(pages) == 0 {
 			return nil, s.explain(ctx, err)
@@ -157,6 +173,9 @@ func (s *Segment) page(ctx context.Context, number int64) (segment.Page, error) 
 
 // Seek returns the position of a batch at or shortly before the target.
 func (s *Segment) Seek(ctx context.Context, target segment.Target) (int64, error) {
+	if s.Foreign != nil {
+		return (&Cursor{ctx: ctx, segment: s, size: s.Size, visited: -1}).seekForeign(target)
+	}
 	page, err := s.page(ctx, s.PageFor(target))
 	if err != nil {
 		return 0, err

@@ -30,6 +30,8 @@ type chunk struct {
 	ready chan struct{}
 	data  []byte
 	err   error
+	// sum is the checksum of a foreign chunk's data, and is set with it.
+	sum uint32
 
 	// The rest is guarded by the table's lock.
 	buffer *segment.Buffer
@@ -122,6 +124,12 @@ func (t *chunks) unpin(c *chunk) {
 	t.releaseIfUnused(c)
 }
 
+func (t *chunks) drop(key chunkKey) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.cached.Remove(key)
+}
+
 func (t *chunks) has(key chunkKey) bool { return t.cached.Contains(key) || t.downloading[key] != nil }
 
 // firstMissing returns the first chunk from key on that is neither cached nor being downloaded, or else end.
@@ -159,8 +167,9 @@ func (t *chunks) claimNeeded(first chunkKey, pieces []segment.Piece) []*chunk {
 }
 
 // claimAhead registers a read-ahead of the pieces before the first one that is not missing. If they do not all fit, it
-// claims none, because one large request later is cheaper than a small one now.
-func (t *chunks) claimAhead(first chunkKey, pieces []segment.Piece) []*chunk {
+// claims none, because one large request later is cheaper than a small one now. It also takes scratch bytes of the
+// budget for the download.
+func (t *chunks) claimAhead(first chunkKey, pieces []segment.Piece, scratch int64) []*chunk {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var count int
@@ -168,7 +177,7 @@ func (t *chunks) claimAhead(first chunkKey, pieces []segment.Piece) []*chunk {
 	for ; count < len(pieces) && !t.has(first.plus(count)); count++ {
 		size += footprint(pieces[count])
 	}
-	if count == 0 || t.aheadBytes+size > t.cached.capacity/2 || !t.budget.TryAcquire(size) {
+	if count == 0 || t.aheadBytes+size > t.cached.capacity/2 || !t.budget.TryAcquire(size+scratch) {
 		return nil
 	}
 	t.aheadBytes += size

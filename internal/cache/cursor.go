@@ -3,6 +3,7 @@ package cache
 import (
 	"context"
 	"errors"
+	"hash/crc32"
 	"io"
 
 	"github.com/tiercel/tiercel/internal/errkind"
@@ -27,6 +28,10 @@ type Cursor struct {
 	ahead int64
 	// visited is the highest chunk that has been read, or -1.
 	visited int64
+
+	// For a foreign log, sound is what has been checked, and sums has the checksum of each chunk that has been seen.
+	sound soundRange
+	sums  map[int64]uint32
 }
 
 // Log returns a cursor for a caller that expects to read from start to end. It
@@ -56,14 +61,19 @@ func (c *Cursor) Expect(end int64) { c.end = min(max(c.end, end), c.size) }
 // ReadAt fills p with verified bytes.
 func (c *Cursor) ReadAt(p []byte, position int64) (int, error) {
 	c.Expect(position + int64(len(p)))
+	if c.isForeignLog() {
+		return c.readChecked(p, position)
+	}
+	return c.readCached(p, position)
+}
+
+func (c *Cursor) readCached(p []byte, position int64) (int, error) {
 	for done := 0; done < len(p); {
 		at := position + int64(done)
 		if at >= c.size {
 			return done, io.EOF
 		}
-		n, err := c.copyFrom(at/c.segment.ChunkBytes, at%c.segment.ChunkBytes, p[done:])
-		done += n
-		if err != nil && !errors.Is(err, errAbandoned) {
+		if err := c.withChunk(at, func(data []byte) { done += copy(p[done:], data) }); err != nil {
 			return done, err
 		}
 	}
@@ -73,13 +83,15 @@ func (c *Cursor) ReadAt(p []byte, position int64) (int, error) {
 // errAbandoned fails the chunks that follow a damaged one in the same request. Their readers request them again.
 var errAbandoned = errors.New("download abandoned")
 
-func (c *Cursor) copyFrom(number, skip int64, p []byte) (int, error) {
-	cache := c.segment.cache
+// withChunk calls use with the bytes from position to the end of its chunk. If their download was abandoned, it
+// returns nil without the call, and the caller asks again.
+func (c *Cursor) withChunk(position int64, use func(data []byte)) error {
+	cache, number := c.segment.cache, position/c.segment.ChunkBytes
 	chunk, counter := cache.chunks.pin(c.key(number)), &cache.hits
 	for chunk == nil {
 		var err error
 		if chunk, err = c.fetch(number); err != nil {
-			return 0, err
+			return err
 		}
 		counter = &cache.misses
 	}
@@ -92,12 +104,18 @@ func (c *Cursor) copyFrom(number, skip int64, p []byte) (int, error) {
 	select {
 	case <-chunk.ready:
 	case <-c.ctx.Done():
-		return 0, c.ctx.Err()
+		return c.ctx.Err()
 	}
-	if chunk.err != nil {
-		return 0, chunk.err
+	err := chunk.err
+	if err == nil && c.isForeignLog() {
+		err = c.noteSum(chunk)
 	}
-	return copy(p, chunk.data[skip:]), nil
+	if err == nil {
+		use(chunk.data[position%c.segment.ChunkBytes:])
+	} else if errors.Is(err, errAbandoned) {
+		return nil
+	}
+	return err
 }
 
 func (c *Cursor) key(number int64) chunkKey { return chunkKey{c.segment.CopyID, c.index, number} }
@@ -119,7 +137,7 @@ func (c *Cursor) pieces(first, end int64) ([]segment.Piece, error) {
 	pieces := make([]segment.Piece, 0, end-first)
 	var page segment.Page
 	for number := first; number < end; number++ {
-		if page == nil || number%c.segment.PageChunks == 0 {
+		if c.segment.Foreign == nil && (page == nil || number%c.segment.PageChunks == 0) {
 			var err error
 			if page, err = c.segment.page(c.ctx, number/c.segment.PageChunks); err != nil {
 				return pieces, err
@@ -134,26 +152,29 @@ func (c *Cursor) pieces(first, end int64) ([]segment.Piece, error) {
 // reader downloaded the chunk meanwhile and it has been evicted already.
 func (c *Cursor) fetch(number int64) (*chunk, error) {
 	cache := c.segment.cache
-	pieces, err := c.pieces(number, min(number+c.group(), c.prefetchEnd(number)))
+	pieces, err := c.pieces(number, c.toFrameEnd(min(number+c.group(), c.prefetchEnd(number))))
 	if len(pieces) == 0 {
 		return nil, err
 	}
-	if err := cache.options.Budget.Acquire(c.ctx, segment.BufferBytes); err != nil {
+	scratch := c.segment.scratchBytes(c.index == 0)
+	if err := cache.options.Budget.Acquire(c.ctx, segment.BufferBytes+scratch); err != nil {
 		return nil, err
 	}
 	run := cache.chunks.claimNeeded(c.key(number), pieces)
 	if run == nil {
+		cache.options.Budget.Release(scratch)
 		return cache.chunks.pin(c.key(number)), nil
 	}
-	c.segment.download(run)
+	c.segment.download(run, scratch)
 	return run[0], nil
 }
 
 // download fills consecutive chunks in the background. It reads the disk cache until a chunk is missing there, and gets
-// that one and all the rest from the bucket in one request.
-func (s *Segment) download(run []*chunk) {
+// that one and all the rest from the bucket in one request. At the end it releases scratch bytes of the budget.
+func (s *Segment) download(run []*chunk, scratch int64) {
 	cache := s.cache
 	cache.work.Go(func(ctx context.Context) {
+		defer cache.options.Budget.Release(scratch)
 		var download *segment.Download
 		var err error
 		for i, chunk := range run {
@@ -175,6 +196,9 @@ func (s *Segment) download(run []*chunk) {
 				}
 				return s.explain(ctx, download.Next(ctx, buffer))
 			})
+			if s.Foreign != nil {
+				chunk.sum = crc32.Checksum(buffer[:chunk.piece.PlainBytes], castagnoli)
+			}
 			cache.chunks.finish(chunk, buffer, err)
 			if errkind.DataLoss.Has(err) {
 				err = errAbandoned

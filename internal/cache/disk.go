@@ -15,7 +15,7 @@ import (
 )
 
 // diskVersionDir names the version of the disk cache's format. Each chunk is a file with the same bytes as in the
-// bucket, so that encrypted chunks stay encrypted.
+// bucket, so that encrypted chunks stay encrypted. A foreign chunk is kept decoded, and encrypted again.
 const diskVersionDir = "v1"
 
 const diskBlockBytes = 4096
@@ -98,10 +98,17 @@ func (d *disk) read(key chunkKey, stored []byte, verify func() error) bool {
 	if err == nil && verify() == nil {
 		return true
 	}
+	d.drop(key)
+	return false
+}
+
+func (d *disk) drop(key chunkKey) {
+	if d == nil {
+		return
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.files.Remove(name)
-	return false
+	d.files.Remove(key.fileName())
 }
 
 // write keeps a chunk if it can. A failure costs only a later download.

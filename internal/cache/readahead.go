@@ -99,12 +99,13 @@ func (c *Cursor) prefetch(first, end int64) {
 			return
 		}
 		// A failure here comes up again if the chunks are ever asked for.
-		pieces, _ := c.pieces(first, min(first+group, end))
-		run := table.claimAhead(c.key(first), pieces)
+		pieces, _ := c.pieces(first, c.toFrameEnd(min(first+group, end)))
+		scratch := c.segment.scratchBytes(c.index == 0)
+		run := table.claimAhead(c.key(first), pieces, scratch)
 		if run == nil {
 			return
 		}
-		c.segment.download(run)
+		c.segment.download(run, scratch)
 		first += int64(len(run))
 	}
 }

@@ -35,6 +35,9 @@ func checkTogether(c Config) error {
 	if c.Store.KMSKeyID != "" && c.Store.SSE != "sse-kms" {
 		refuse("store.sse.kms.key.id needs store.sse=sse-kms")
 	}
+	if len(c.Store.AivenKeys) > 0 && c.Store.AivenURL == "" {
+		refuse("store.aiven.keys needs store.aiven.url")
+	}
 
 	// The sidecar may delete what it finds in each of these directories, so none may lie inside another.
 	type owned struct{ key, dir string }

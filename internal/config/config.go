@@ -76,6 +76,9 @@ type Store struct {
 	StallTimeout      time.Duration
 	PartBytes         int64
 	UploadConcurrency int
+	// AivenURL ends in Aiven's key.prefix, which need not end in a slash. Each of AivenKeys is id=path.
+	AivenURL  string
+	AivenKeys []string
 }
 
 // TLS names the server's PEM files.

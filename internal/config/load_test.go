@@ -37,7 +37,7 @@ func TestDefaults(t *testing.T) {
 		LoggingFormat: "text", LoggingLevel: slog.LevelInfo, ShutdownTimeout: 20 * time.Second, MaxOpenFiles: 512, ClientStallTimeout: 30 * time.Second,
 		Store: Store{
 			URL: "file://" + data + "/remote", IsDefault: true, Driver: "aws", CheckRequired: true, Compression: "none",
-			StallTimeout: time.Minute, PartBytes: 16 << 20, UploadConcurrency: 4,
+			StallTimeout: time.Minute, PartBytes: 16 << 20, UploadConcurrency: 4, AivenKeys: []string{},
 		},
 		Auth:          Auth{Read: []string{}, Write: []string{}, Admin: []string{}, TopicPrefixes: []string{}, GroupPrefixes: []string{}},
 		Kafka:         Kafka{OffsetsRetention: 7 * 24 * time.Hour, NumPartitions: 1, AutoCreateTopics: true},

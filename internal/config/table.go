@@ -108,6 +108,11 @@ var table = []section{
 				"that would need more than 10,000 parts."},
 		{key: "store.upload.concurrency", def: "4", field: count(1, 256, func(c *Config) *int { return &c.Store.UploadConcurrency }),
 			doc: "How many parts of one segment are sent at once."},
+		{key: "store.aiven.url", field: optional(aivenURLSyntax, func(c *Config) *string { return &c.Store.AivenURL }),
+			doc: "Where [Aiven's plugin](aiven.md) stored its segments, which are then read in place. An `s3://` " +
+				"location uses the same endpoint and credentials as `store.url`."},
+		{key: "store.aiven.keys", field: list(aivenKeySyntax, 0, func(c *Config) *[]string { return &c.Store.AivenKeys }),
+			doc: "The RSA private keys of Aiven's plugin, in PEM files, under the ids that the plugin had for them."},
 	}},
 	{"Tiering", []*setting{
 		{key: "remote.log.manager.task.interval.ms", def: "30000", dynamic: true, field: duration(1, func(c *Config) *time.Duration { return &c.TaskInterval }),

@@ -170,8 +170,9 @@ func (r *Reader) kafkaIndexes(ctx context.Context, stored *cache.Segment) (run, 
 		}
 		switch {
 		// Kafka writes no transaction index for a segment without aborts, but a caller may also have left
-		// the index out. So a missing index is trusted only if no producer has ended a transaction.
-		case err == nil, errors.Is(err, segment.ErrNoIndex) && !transactional:
+		// the index out. So a missing index is trusted only if no producer has ended a transaction, or if another
+		// plugin stored the segment, since only Kafka calls those.
+		case err == nil, errors.Is(err, segment.ErrNoIndex) && (!transactional || stored.Foreign != nil):
 			return run{summary, stored.EndOffset + 1}, nil
 		case unusable(err):
 			return run{Summary: summary}, nil

@@ -237,6 +237,11 @@ func (t *Tier) finishPartition(ctx context.Context, p ids.Partition, hosted bool
 	if err := t.finishRecords(ctx, catalog.KeyOf(p, hosted)); err != nil {
 		return err
 	}
+	if !hosted {
+		if err := segment.DeleteUnfinishedForeign(ctx, t.bucket, p); err != nil {
+			return err
+		}
+	}
 	return t.Catalog.Write(func() error { return t.meta.FinishPartitionDelete(catalog.KeyOf(p, hosted)) })
 }
 

@@ -19,6 +19,7 @@ import (
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/metadata"
 	"github.com/tiercel/tiercel/store"
 )
@@ -27,7 +28,7 @@ import (
 type Options struct {
 	// New fills in the Writer of these options.
 	catalog.Options
-	// New fills in Cache's bucket, keyring, log and Next.
+	// New fills in Cache's bucket, keyring, log, Next and StartOffset.
 	Cache cache.Options
 	// CopyThreads is the most copies at once.
 	CopyThreads int
@@ -79,6 +80,12 @@ func New(options Options) (*Tier, error) {
 	t.deleting, t.refreshing = newPass("finishing deletes", t.finishPending), newPass("reading the store", t.Catalog.Refresh)
 	reads := options.Cache
 	reads.Bucket, reads.Keyring, reads.Log, reads.Next = t.bucket, options.Uploader.Keyring, options.Log, t.Catalog.Next
+	if _, ok := t.bucket.(segment.Overlay); ok {
+		reads.StartOffset = func(id ids.SegmentID) int64 {
+			record, _ := t.Catalog.Record(id) // Without a record, the segment is found by a listing.
+			return catalog.StartOffsetOf(record)
+		}
+	}
 	var err error
 	t.cache, err = cache.New(reads)
 	return t, err

@@ -10,7 +10,6 @@ import (
 	"io"
 	"os"
 
-	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/internal/segment"
@@ -95,30 +94,30 @@ func cut(ctx context.Context, stored *segment.Reader, r run) (_ *logFile, err er
 // findBatch returns the first batch that reaches an offset, or else the log's
 // size and a zero header.
 func findBatch(ctx context.Context, stored *segment.Reader, offset int64) (position int64, found batch.Header, err error) {
-	pages, err := stored.ReadPages(ctx, stored.PageFor(segment.Offset(offset)), 1)
+	start, err := stored.Seek(ctx, segment.Offset(offset))
 	if err != nil {
 		return 0, found, err
 	}
-	start := pages[0].Seek(segment.Offset(offset))
 	position = stored.Size
-	scanner := batch.Scanner{OnBatch: func(at int64, h batch.Header) error {
-		if h.LastOffset() < offset {
+	scanner := stored.ScanBatches(start, func(at int64, h batch.Header) error {
+		switch {
+		case found.Size > 0:
+			return errEnough
+		case h.LastOffset() < offset:
 			return nil
 		}
-		position, found = start+at, h
+		position, found = at, h
+		// A foreign batch's offsets have no checksum, so the next batch must confirm them.
+		if stored.Foreign != nil {
+			return nil
+		}
 		return errEnough
-	}}
-	err = readRange(ctx, stored, start, stored.Size, func(data []byte) error { return scan(&scanner, stored, start, data) })
+	})
+	err = readRange(ctx, stored, start, stored.Size, func(data []byte) error {
+		_, err := scanner.Write(data)
+		return err
+	})
 	return position, found, err
-}
-
-// scan gives data to a scanner that began at position start of a stored log.
-func scan(scanner *batch.Scanner, stored *segment.Reader, start int64, data []byte) error {
-	_, err := scanner.Write(data)
-	if damage, ok := errors.AsType[*batch.CorruptError](err); ok {
-		return errkind.DataLoss.Errorf("%s%s is damaged: the batch at position %d: %s", stored.SegmentID().Dir(), segment.DataName, start+damage.Position, damage.Reason)
-	}
-	return err
 }
 
 // readRange calls each with the stored log's bytes from start up to end, a chunk at a time. each may return errEnough
@@ -174,10 +173,11 @@ func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Re
 	}
 	defer sums.Close()
 
-	scanner := batch.Scanner{OnBatch: f.onBatch}
+	scanner := stored.ScanBatches(f.start, f.onBatch)
 	take := func(data []byte) error {
 		done.add(int64(len(data)))
-		return cmp.Or(ctx.Err(), scan(&scanner, stored, f.start, data))
+		_, err := scanner.Write(data)
+		return cmp.Or(ctx.Err(), err)
 	}
 	if err := f.resume(log, sums, stored.ChunkBytes, take); err != nil {
 		return err
@@ -196,7 +196,7 @@ func (f *logFile) write(ctx context.Context, work *workspace, stored *segment.Re
 		return err
 	}
 	if err := scanner.Close(); err != nil {
-		return errkind.DataLoss.Errorf("%s%s is damaged: %w", f.id.Dir(), segment.DataName, err)
+		return err
 	}
 	return log.Sync()
 }

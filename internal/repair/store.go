@@ -17,6 +17,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/tiercel/tiercel/internal/aiven"
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
@@ -33,8 +34,9 @@ const (
 
 // Store is an open store.
 type Store struct {
-	// bucket refuses writes. writable is nil with store.read.only.
+	// bucket refuses writes. writable is nil with store.read.only. Both list Aiven's segments too.
 	bucket, writable store.Bucket
+	closers          []io.Closer
 	// keys is opened only for an encrypted segment.
 	keys  func() (*keyring.Keyring, error)
 	quota limit.Quota
@@ -42,36 +44,64 @@ type Store struct {
 
 // Open checks that the store can be listed, and creates nothing.
 func Open(ctx context.Context, c config.Config) (*Store, error) {
-	if dir, ok := strings.CutPrefix(c.Store.URL, "file://"); ok {
-		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
-			return nil, fmt.Errorf("there is no store at %q: give the sidecar's settings with --config, or --set store.url", dir)
-		}
-	}
 	s := &Store{keys: sync.OnceValues(func() (*keyring.Keyring, error) { return keyring.Open(c.Store.Keyring) })}
 	s.quota.Set(c.FetchBytesPerSecond)
-	options := storeclient.OptionsOf(c.Store)
-	reading := options
-	reading.ReadOnly = true
-	var err error
-	if s.bucket, err = storeclient.Open(ctx, reading); err == nil {
-		err = storeclient.CheckListing(ctx, s.bucket, reading)
-	}
-	if err == nil && !options.ReadOnly {
-		s.writable, err = storeclient.Open(ctx, options)
-	}
-	if err != nil {
+	if err := s.open(ctx, c); err != nil {
 		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
 
+func (s *Store) open(ctx context.Context, c config.Config) error {
+	options := storeclient.OptionsOf(c.Store)
+	source, err := aiven.Open(ctx, c, options)
+	if err != nil {
+		return err
+	}
+	s.closers = append(s.closers, source)
+	if _, err := source.Check(ctx); err != nil {
+		return err
+	}
+	if dir, ok := strings.CutPrefix(c.Store.URL, "file://"); ok {
+		_, err := os.Stat(dir)
+		if errors.Is(err, fs.ErrNotExist) && c.Store.IsDefault && source != nil {
+			s.bucket = source.Alone()
+			if !options.ReadOnly {
+				s.writable = s.bucket
+			}
+			return nil
+		} else if errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("there is no store at %q: give the sidecar's settings with --config, or --set store.url", dir)
+		}
+	}
+	reading := options
+	reading.ReadOnly = true
+	own, err := s.openBucket(ctx, reading)
+	if err != nil {
+		return err
+	}
+	s.bucket = source.Over(own)
+	if err := storeclient.CheckListing(ctx, own, reading); err != nil || options.ReadOnly {
+		return err
+	}
+	own, err = s.openBucket(ctx, options)
+	s.writable = source.Over(own)
+	return err
+}
+
+func (s *Store) openBucket(ctx context.Context, options storeclient.Options) (store.Bucket, error) {
+	bucket, err := storeclient.Open(ctx, options)
+	if closer, ok := bucket.(io.Closer); ok {
+		s.closers = append(s.closers, closer)
+	}
+	return bucket, err
+}
+
 // Close drops the store's connections.
 func (s *Store) Close() {
-	for _, b := range []store.Bucket{s.bucket, s.writable} {
-		if closer, ok := b.(io.Closer); ok {
-			_ = closer.Close()
-		}
+	for _, closer := range s.closers {
+		_ = closer.Close()
 	}
 }
 

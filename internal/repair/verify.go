@@ -194,9 +194,9 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 	if err != nil {
 		return 0, []problem{{dir + segment.ManifestName, err}}
 	}
-	for name, want := range map[string]int64{segment.DataName: m.DataBytes, segment.IndexesName: m.IndexesBytes} {
-		if err := found.CheckSize(name, want); err != nil {
-			problems = append(problems, problem{dir + name, err})
+	for _, name := range []string{segment.DataName, segment.IndexesName} {
+		if err := m.CheckObject(found, name); err != nil {
+			problems = append(problems, problem{m.Key(name), err})
 		}
 	}
 	if !v.Deep || len(problems) > 0 {
@@ -204,7 +204,7 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 	}
 	r, err := v.reader(m)
 	if err != nil {
-		return m.FileBytes(), []problem{{dir + segment.DataName, err}}
+		return m.FileBytes(), []problem{{m.Key(segment.DataName), err}}
 	}
 	err = r.Verify(ctx, func(plain int64) {
 		stored := min(int64(float64(plain)/float64(m.Size)*float64(m.DataBytes)), unread)
@@ -212,7 +212,7 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 		progress.add(stored)
 	})
 	if errors.Is(err, segment.ErrIndexesDamaged) {
-		problems = append(problems, problem{dir + segment.IndexesName, err})
+		problems = append(problems, problem{m.Key(segment.IndexesName), err})
 		// The data can still be checked, unless the chunk table is what is damaged.
 		err = r.CopyLog(ctx, io.Discard, 0)
 		if errors.Is(err, segment.ErrIndexesDamaged) {
@@ -220,7 +220,7 @@ func (v *verifier) inspect(ctx context.Context, found segment.Objects, progress 
 		}
 	}
 	if err != nil && !errors.Is(err, context.Canceled) {
-		problems = append(problems, problem{dir + segment.DataName, err})
+		problems = append(problems, problem{m.Key(segment.DataName), err})
 	}
 	return m.FileBytes(), problems
 }

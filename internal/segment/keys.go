@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/store"
 )
@@ -65,16 +64,6 @@ func (o Objects) Published() bool { return o.has(ManifestName) }
 
 // Whole reports whether the manifest, the data and the indexes are all there.
 func (o Objects) Whole() bool { return o.Published() && o.has(DataName) && o.has(IndexesName) }
-
-// CheckSize returns a DataLoss error unless the named object is there, with the size that the manifest gives.
-func (o Objects) CheckSize(name string, want int64) error {
-	if object, ok := o.ByName[name]; !ok {
-		return errkind.DataLoss.Errorf("%s%s is missing", o.ID.Dir(), name)
-	} else if object.Size != want {
-		return errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", object.Key, object.Size, want)
-	}
-	return nil
-}
 
 // Deleting reports whether a delete has begun.
 func (o Objects) Deleting() bool { return o.has(deletingName) }

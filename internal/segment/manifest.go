@@ -79,6 +79,9 @@ type Manifest struct {
 	IndexesBytes int64         `json:"indexes_object_bytes"`
 	Indexes      []StoredIndex `json:"indexes"`
 	Pages        []PageRef     `json:"pages"`
+
+	// Foreign is set for a segment in another plugin's format, whose manifest this one only stands for.
+	Foreign *Foreign `json:"-"`
 }
 
 // Layout says how one copy of a segment is split into chunks, compressed and encrypted.
@@ -141,11 +144,23 @@ func CheckIndexType(kind pb.IndexType) error {
 
 // ReadManifest fails with errkind.NotFound if the segment does not exist.
 func ReadManifest(ctx context.Context, bucket store.Bucket, id ids.SegmentID) (*Manifest, error) {
+	return ReadManifestAt(ctx, bucket, id, UnknownOffset)
+}
+
+// ReadManifestAt is ReadManifest for a caller that may know the start offset, which saves a listing of the partition
+// if the segment is foreign or gone.
+func ReadManifestAt(ctx context.Context, bucket store.Bucket, id ids.SegmentID, startOffset int64) (*Manifest, error) {
 	m, key := new(Manifest), id.Dir()+ManifestName
-	if err := Format.Get(ctx, bucket, key, m); errors.Is(err, store.ErrNotFound) {
+	err := Format.Get(ctx, bucket, key, m)
+	if overlay, ok := bucket.(Overlay); ok && errors.Is(err, store.ErrNotFound) {
+		m, err = overlay.ReadForeign(ctx, id, startOffset)
+	}
+	if errors.Is(err, store.ErrNotFound) {
 		return nil, errkind.NotFound.Errorf("segment %s does not exist", id)
 	} else if err != nil {
 		return nil, err
+	} else if m.Foreign != nil {
+		return m, nil
 	}
 	if err := m.check(id); err != nil {
 		return nil, errkind.DataLoss.Errorf("%s is damaged: %w", key, err)
@@ -185,7 +200,21 @@ func (m *Manifest) Chunks() int64 { return ceilDiv(m.Size, m.ChunkBytes) }
 
 // CheckObjects compares a listing with what the manifest promises.
 func (m *Manifest) CheckObjects(found Objects) error {
-	return cmp.Or(found.CheckSize(DataName, m.DataBytes), found.CheckSize(IndexesName, m.IndexesBytes))
+	return cmp.Or(m.CheckObject(found, DataName), m.CheckObject(found, IndexesName))
+}
+
+// CheckObject returns a DataLoss error unless a listing has the data or the indexes, with the size that they should have.
+func (m *Manifest) CheckObject(found Objects, name string) error {
+	want := m.DataBytes
+	if name == IndexesName {
+		want = m.IndexesBytes
+	}
+	if object, ok := found.ByName[name]; !ok {
+		return errkind.DataLoss.Errorf("%s is missing", m.Key(name))
+	} else if object.Size != want {
+		return errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", m.Key(name), object.Size, want)
+	}
+	return nil
 }
 
 // check validates every number that a reader uses as an index or as the size of an allocation.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/keyring"
@@ -15,7 +16,7 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-// Reader reads a stored segment, and verifies each byte before handing it over.
+// Reader reads a stored segment, and verifies each byte before handing it over, unless the segment is foreign.
 // It keeps nothing but the manifest, and is safe for concurrent use.
 type Reader struct {
 	*Manifest
@@ -27,6 +28,9 @@ type Reader struct {
 // Open makes no request. It fails if the segment's key is not in keys.
 func Open(bucket store.Bucket, m *Manifest, keys *keyring.Keyring, quota *limit.Quota) (*Reader, error) {
 	c, err := newCodec(m.SegmentID(), m.Layout, keys)
+	if m.Foreign != nil {
+		c, err = newForeignCodec(m)
+	}
 	return &Reader{Manifest: m, bucket: bucket, codec: c, quota: quota}, err
 }
 
@@ -38,9 +42,14 @@ type Piece struct {
 	PlainBytes int64
 }
 
-// LogPiece returns a chunk of the log, given the page that lists it.
+// LogPiece returns a chunk of the log, given the page that lists it. A foreign segment needs no page.
 func (r *Reader) LogPiece(page Page, chunk int64) Piece {
-	return Piece{page.Block(chunk % r.PageChunks), DataName, min(r.ChunkBytes, r.Size-chunk*r.ChunkBytes)}
+	position := chunk * r.ChunkBytes
+	size := min(r.ChunkBytes, r.Size-position)
+	if r.Foreign != nil {
+		return Piece{foreignBlock(position, size), DataName, size}
+	}
+	return Piece{page.Block(chunk % r.PageChunks), DataName, size}
 }
 
 // ErrNoIndex tells a segment that lacks an index from one that does not exist.
@@ -66,6 +75,10 @@ func (r *Reader) indexPieces(index StoredIndex) []Piece {
 // Decode verifies the stored piece at the start of buffer, and leaves the plain
 // bytes there.
 func (r *Reader) Decode(p Piece, buffer *Buffer) error {
+	if r.Foreign != nil {
+		// This is what Download.Stored was given, and its encryption shows any damage.
+		p.CRC32C = checksum(buffer[:p.Size])
+	}
 	if err := r.codec.decode(p.object, p.Block, buffer, p.PlainBytes); err != nil {
 		return r.damaged(p.object, fmt.Errorf("the chunk at position %d: %w", p.Position, err))
 	}
@@ -77,9 +90,9 @@ var ErrIndexesDamaged = errors.New(IndexesName + " is damaged")
 
 func (r *Reader) damaged(object string, cause error) error {
 	if object == IndexesName {
-		return errkind.DataLoss.Errorf("%s%w: %w", r.SegmentID().Dir(), ErrIndexesDamaged, cause)
+		return errkind.DataLoss.Errorf("%s%w: %w", strings.TrimSuffix(r.Key(object), IndexesName), ErrIndexesDamaged, cause)
 	}
-	return errkind.DataLoss.Errorf("%s%s is damaged: %w", r.SegmentID().Dir(), object, cause)
+	return errkind.DataLoss.Errorf("%s is damaged: %w", r.Key(object), cause)
 }
 
 // Download reads neighbouring pieces with one request. Close it after use.
@@ -88,6 +101,7 @@ type Download struct {
 	pieces []Piece
 	body   io.ReadCloser
 	// Stored, if set, is called with each piece's stored bytes once their checksum matches, before they are decoded.
+	// For a foreign piece it gets the plain bytes in encrypted form. Decode takes either.
 	Stored func([]byte)
 }
 
@@ -96,6 +110,9 @@ func (r *Reader) Download(pieces []Piece) *Download { return &Download{reader: r
 
 // Next leaves the next piece's plain bytes at the start of buffer.
 func (d *Download) Next(ctx context.Context, buffer *Buffer) error {
+	if d.reader.Foreign != nil {
+		return d.nextForeign(ctx, buffer)
+	}
 	p := d.pieces[0]
 	stored := buffer[:p.Size]
 	err := d.read(ctx, stored)
@@ -165,6 +182,13 @@ func (r *Reader) Copy(ctx context.Context, w io.Writer, pieces []Piece) error {
 
 // ReadPages returns up to count pages of the chunk table, with one request.
 func (r *Reader) ReadPages(ctx context.Context, first, count int64) ([]Page, error) {
+	if r.Foreign != nil {
+		page, err := r.foreignPage(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return []Page{page}, nil
+	}
 	var pieces []Piece
 	for n := first; n < min(first+count, int64(len(r.Pages))); n++ {
 		pieces = append(pieces, Piece{r.Pages[n].Block, IndexesName, min(r.PageChunks, r.Chunks()-n*r.PageChunks) * EntryBytes})
@@ -185,13 +209,17 @@ func (r *Reader) ReadPages(ctx context.Context, first, count int64) ([]Page, err
 func (r *Reader) CopyLog(ctx context.Context, w io.Writer, chunk int64) error {
 	for chunk < r.Chunks() {
 		number := chunk / r.PageChunks
-		pages, err := r.ReadPages(ctx, number, 1)
-		if err != nil {
-			return err
+		var page Page
+		if r.Foreign == nil {
+			pages, err := r.ReadPages(ctx, number, 1)
+			if err != nil {
+				return err
+			}
+			page = pages[0]
 		}
 		var pieces []Piece
-		for ; chunk < number*r.PageChunks+pages[0].Len(); chunk++ {
-			pieces = append(pieces, r.LogPiece(pages[0], chunk))
+		for ; chunk < min((number+1)*r.PageChunks, r.Chunks()); chunk++ {
+			pieces = append(pieces, r.LogPiece(page, chunk))
 		}
 		if err := r.Copy(ctx, w, pieces); err != nil {
 			return err
@@ -203,6 +231,9 @@ func (r *Reader) CopyLog(ctx context.Context, w io.Writer, chunk int64) error {
 // Verify reads every byte, and checks the batches and the digest. It reports its progress through the log to checked,
 // if that is not nil.
 func (r *Reader) Verify(ctx context.Context, checked func(bytes int64)) error {
+	if r.Foreign != nil {
+		return r.verifyForeign(ctx, checked)
+	}
 	for _, index := range r.Indexes {
 		if err := r.Copy(ctx, io.Discard, r.indexPieces(index)); err != nil {
 			return err

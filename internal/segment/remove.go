@@ -40,7 +40,10 @@ func Delete(ctx context.Context, bucket store.Bucket, id ids.SegmentID) error {
 	if err := mark(ctx, bucket, id, deletingName); err != nil {
 		return err
 	}
-	if err := sweep(ctx, bucket, id); err != nil {
+	if err := deleteForeign(ctx, bucket, id); err != nil {
+		return err
+	}
+	if err := sweep(ctx, own(bucket), id); err != nil {
 		return err
 	}
 	return remove(ctx, bucket, id, deletingName)
@@ -55,7 +58,7 @@ func Collect(ctx context.Context, bucket store.Bucket, id ids.SegmentID) (remove
 // Collect is like the function Collect, but names its marker after the uploader.
 // If it is interrupted, the leftover marker then does not block that uploader's later copies.
 func (up Uploader) Collect(ctx context.Context, id ids.SegmentID) (removed bool, err error) {
-	bucket := up.Bucket
+	bucket := own(up.Bucket)
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
 	// A copy that writes its manifest after the listing below will see this marker, and fail.
@@ -66,6 +69,12 @@ func (up Uploader) Collect(ctx context.Context, id ids.SegmentID) (removed bool,
 	found, err := List(ctx, bucket, id)
 	if err != nil {
 		return false, err
+	}
+	// Only a caller's delete reaches a foreign segment.
+	if found.Deleting() {
+		if err := deleteForeign(ctx, up.Bucket, id); err != nil {
+			return false, err
+		}
 	}
 	if removed = found.Deleting() || !found.Published(); removed {
 		if err := sweep(ctx, bucket, id); err != nil {

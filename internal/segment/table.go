@@ -84,7 +84,8 @@ func (m *Manifest) PageFor(passed Target) int64 {
 
 // Seek returns the position of a batch at or before the target, and less than
 // a chunk before it.
-func (p Page) Seek(passed Target) int64 {
-	i := sort.Search(int(p.Len()), func(i int) bool { return passed(p.mark(int64(i))) })
-	return p.mark(int64(max(i-1, 0))).BatchPosition
+func (p Page) Seek(passed Target) int64 { return p.mark(p.search(passed)).BatchPosition }
+
+func (p Page) search(passed Target) int64 {
+	return int64(max(sort.Search(int(p.Len()), func(i int) bool { return passed(p.mark(int64(i))) })-1, 0))
 }

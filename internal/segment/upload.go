@@ -80,6 +80,7 @@ func (up Uploader) Upload(ctx context.Context, src *Source, attempt Attempt) (*M
 			return nil, err
 		}
 	}
+	up.Bucket = own(up.Bucket)
 	u := &upload{Uploader: up, Attempt: attempt, id: id, src: src}
 	m, err := u.run(ctx)
 	switch {

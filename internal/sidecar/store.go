@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tiercel/tiercel/internal/aiven"
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
@@ -36,6 +37,17 @@ func (s *sidecar) openTier(faults faults) error {
 		health.Observe(err)
 		s.metrics.StoreRequest(operation, bytes, took, err)
 	}
+	foreign, err := aiven.Open(s.stopping, c, options)
+	if err != nil {
+		return err
+	}
+	s.onClose(foreign.Close)
+	// A read-only sidecar creates no store, but it needs none of its own to serve Aiven's segments.
+	if foreign != nil && c.Store.IsDefault {
+		if err := os.MkdirAll(filepath.Join(c.DataDir, "remote"), 0o700); err != nil {
+			return fmt.Errorf("data.dir: %w", err)
+		}
+	}
 	opened, err := storeclient.Open(s.stopping, options)
 	if err != nil {
 		return err
@@ -47,6 +59,7 @@ func (s *sidecar) openTier(faults faults) error {
 	if faults.wrapBucket != nil {
 		objects = faults.wrapBucket(opened)
 	}
+	objects = foreign.Over(objects)
 
 	// The default store lies inside data.dir, so it stays the same store when data.dir moves.
 	source := strings.TrimRight(c.Store.URL, "/")
@@ -82,6 +95,9 @@ func (s *sidecar) openTier(faults faults) error {
 			Check: func(ctx context.Context) (bool, error) {
 				report, err := storeclient.Check(ctx, opened, options)
 				if err == nil {
+					err = s.checkAiven(ctx, foreign)
+				}
+				if err == nil {
 					s.log.Info("the store passed its check")
 				}
 				if err == nil && !report.ConditionalWrites && !c.Store.ReadOnly {
@@ -105,11 +121,20 @@ func (s *sidecar) openTier(faults faults) error {
 	return nil
 }
 
+func (s *sidecar) checkAiven(ctx context.Context, source *aiven.Source) error {
+	empty, err := source.Check(ctx)
+	if empty {
+		s.log.Warn("there is no segment of Aiven's plugin under store.aiven.url: check it against the plugin's key.prefix, "+
+			"or remove the setting if retention has deleted them all", "store.aiven.url", s.settings.Config().Store.AivenURL)
+	}
+	return err
+}
+
 // checkStore runs the start-up check. It fails only if the store is set up wrongly and store.check.required is true.
 // After any other failure, each background pass repeats the check until it passes.
 func (s *sidecar) checkStore() error {
 	c := s.settings.Config().Store
-	if c.IsDefault {
+	if c.IsDefault && !c.ReadOnly {
 		s.log.Warn("the store is a directory that shares the local disk, so it is no second copy: "+
 			"set store.url=s3://bucket/prefix for real use", "store.url", c.URL)
 	}

@@ -171,14 +171,17 @@ func (c *Catalog) WhenIdle(ctx context.Context, id ids.SegmentID, work func(meta
 // index makes the record agree with the manifest, and returns it. The caller
 // holds the segment's lock.
 func (c *Catalog) index(ctx context.Context, id ids.SegmentID, record metadata.Segment) (metadata.Segment, error) {
-	m, err := segment.ReadManifest(ctx, c.bucket, id)
+	m, err := segment.ReadManifestAt(ctx, c.bucket, id, StartOffsetOf(record))
 	switch {
 	case err == nil:
-		found := RecordOf(m)
-		if proto.Equal(found.Metadata, record.Metadata) {
+		if proto.Equal(m.Metadata(), record.Metadata) {
 			c.noteUnreadable(id, nil)
-			return found, nil
+			return RecordOf(m), nil
 		}
+		if err := m.LearnEpochBefore(ctx); err != nil {
+			return record, err
+		}
+		found := RecordOf(m)
 		return found, c.Move(found)
 	case errkind.NotFound.Has(err) && record.Metadata.GetState() == metadata.CopyStarted:
 		return record, nil
@@ -190,6 +193,14 @@ func (c *Catalog) index(ctx context.Context, id ids.SegmentID, record metadata.S
 		c.noteUnreadable(id, err)
 	}
 	return record, err
+}
+
+// StartOffsetOf returns the start offset of a finished segment, and otherwise segment.UnknownOffset.
+func StartOffsetOf(record metadata.Segment) int64 {
+	if record.Metadata.GetState() != metadata.CopyFinished {
+		return segment.UnknownOffset
+	}
+	return record.Metadata.StartOffset
 }
 
 // finishOthersDelete completes a delete that another sidecar began, and may never
