@@ -10,6 +10,7 @@ import (
 
 	"github.com/minio/minio-go/v7"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tiercel/tiercel/internal/testenv/testaiven"
 )
@@ -93,6 +94,24 @@ func TestAivenUsersSwitchWithARestart(t *testing.T) {
 		require.Equal(t, own, store.keys("orders"))
 		rest := h[committed][len(below(h[committed], aivenEnd)):]
 		requireSame(t, rest, c.consume("orders", committed, aivenEnd), "what retention left")
+
+		t.Log("Aiven's plugin can neither read nor delete the new segments")
+		b.tierThroughAiven(root, private, public)
+		c.restart(b)
+		c.awaitOffsets("orders", "the start to be known", func(o offsets) bool { return o.start == aivenEnd })
+		fetch := kmsg.NewPtrFetchRequest()
+		fetch.Version, fetch.MaxBytes, fetch.MinBytes = 12, 1<<20, 1
+		fetch.Topics = []kmsg.FetchRequestTopic{
+			{Topic: "orders", Partitions: []kmsg.FetchRequestTopicPartition{fetchPartition(0, aivenEnd, 1<<20)}},
+		}
+		await(t, "a fetch to fail in Aiven's plugin", func() error {
+			answer := ask[*kmsg.FetchResponse](endpoint{t, b.address}, fetch).Topics[0].Partitions[0]
+			require.Empty(t, answer.RecordBatches)
+			return errUnless(answer.ErrorCode != 0 && strings.Contains(b.log(), "KeyNotFoundException"), answer)
+		})
+		c.do("alter", "orders", "retention.bytes=1")
+		c.awaitOffsets("orders", "everything to expire", func(o offsets) bool { return o.start > aivenEnd })
+		require.Equal(t, own, store.keys("orders"))
 	})
 }
 
