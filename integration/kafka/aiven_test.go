@@ -2,6 +2,7 @@ package kafka_test
 
 import (
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -20,6 +21,10 @@ const aivenPrefix = "tiered/kafka-"
 
 // `make test-aiven` runs this test. It follows the steps of docs/aiven.md.
 func TestAivenUsersSwitchWithARestart(t *testing.T) {
+	// Aiven's plugin needs a class that Kafka 4.4 no longer has.
+	if os.Getenv("TIERCEL_TEST_KAFKA") != string(tested[0]) {
+		t.Setenv("TIERCEL_TEST_KAFKA", "4.0.2")
+	}
 	eachRelease(t, func(t *testing.T, r release) {
 		store, c, root := newBucket(t), newCluster(t, r), t.TempDir()
 		b, h := c.brokers[0], history{}

@@ -23,3 +23,17 @@ func TestAivensPrefixIsKeptExactly(t *testing.T) {
 		require.ErrorContains(t, err, want)
 	}
 }
+
+func TestTopicsAreNotCreatedByDefaultBesideAivensBucket(t *testing.T) {
+	for _, test := range []struct {
+		settings []string
+		want     bool
+	}{
+		{nil, true}, {[]string{"store.aiven.url=s3://b/"}, false},
+		{[]string{"store.aiven.url=s3://b/", "auto.create.topics.enable=true"}, true},
+	} {
+		static, err := Load(Sources{Set: test.settings})
+		require.NoError(t, err)
+		require.Equal(t, test.want, static.Config().Kafka.AutoCreateTopics, test.settings)
+	}
+}

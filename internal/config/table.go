@@ -193,7 +193,8 @@ var table = []section{
 		{key: "num.partitions", def: "1", field: count(1, MaxPartitions, func(c *Config) *int32 { return &c.Kafka.NumPartitions }),
 			doc: "The partition count of a topic that a Kafka client creates without giving one."},
 		{key: "auto.create.topics.enable", def: "true", field: boolean(func(c *Config) *bool { return &c.Kafka.AutoCreateTopics }),
-			doc: "Whether a Kafka client that asks about an unknown topic creates it, as a hosted topic."},
+			doc: "Whether a Kafka client that asks about an unknown topic creates it, as a hosted topic. The default " +
+				"is `false` if `store.aiven.url` is set."},
 		{key: "offsets.retention.minutes", def: "10080",
 			field: number("a whole number", 1, math.MaxInt32, parseInteger, func(c *Config, minutes int64) {
 				c.Kafka.OffsetsRetention = time.Duration(min(minutes, int64(math.MaxInt64/time.Minute))) * time.Minute
