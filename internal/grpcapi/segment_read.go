@@ -9,6 +9,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/cache"
 	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/segment"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -18,8 +19,18 @@ func (s segmentService) ReadSegment(request *pb.ReadSegmentRequest, stream pb.Se
 	if request.StartPosition < 0 || request.GetLength() < 0 {
 		return errkind.Invalid.Errorf("start_position %d and length %d: want 0 or more", request.StartPosition, request.GetLength())
 	}
-	return s.readRemote(stream.Context(), request.SegmentId, func(stored *cache.Segment) (int64, error) {
+	seeks := request.StartOffset != nil || request.StartTimestampMs != nil
+	if seeks && request.StartPosition != 0 {
+		return errkind.Invalid.Errorf("start_position is %d: want 0 with start_offset or start_timestamp_ms", request.StartPosition)
+	}
+	return s.readRemote(stream.Context(), request.SegmentId, func(stored *cache.Segment) (_ int64, err error) {
 		start, size := request.StartPosition, stored.FileBytes()
+		if seeks {
+			start, err = fetch.Position(stream.Context(), stored, request.GetStartOffset(), request.StartTimestampMs)
+			if err != nil {
+				return 0, err
+			}
+		}
 		if start > size {
 			return 0, errkind.OutOfRange.Errorf("start_position %d is outside the segment, whose range is 0 to %d", start, size)
 		}

@@ -46,6 +46,13 @@ func (s segmentService) GetSegment(ctx context.Context, request *pb.GetSegmentRe
 	if err != nil {
 		return nil, err
 	}
+	if request.Confirm {
+		manifest, err := s.Tier.Confirm(ctx, id)
+		if err != nil {
+			return nil, err
+		}
+		return &pb.GetSegmentResponse{Metadata: manifest.Metadata()}, checkSizes(ctx, manifest.Metadata())
+	}
 	m, err := s.Tier.Catalog.Get(ctx, id)
 	if err != nil {
 		return nil, err

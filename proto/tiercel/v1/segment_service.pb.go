@@ -472,9 +472,15 @@ type ReadSegmentRequest struct {
 	// From 0 to the segment's size.
 	StartPosition int64 `protobuf:"varint,2,opt,name=start_position,json=startPosition,proto3" json:"start_position,omitempty"`
 	// The most bytes wanted. If omitted: all up to the segment's end.
-	Length        *int64 `protobuf:"varint,3,opt,name=length,proto3,oneof" json:"length,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Length *int64 `protobuf:"varint,3,opt,name=length,proto3,oneof" json:"length,omitempty"`
+	// With this or start_timestamp_ms, the read starts at the first batch that
+	// reaches both, or at the segment's end if there is none. start_position must
+	// then be 0.
+	StartOffset *int64 `protobuf:"varint,4,opt,name=start_offset,json=startOffset,proto3,oneof" json:"start_offset,omitempty"`
+	// See start_offset.
+	StartTimestampMs *int64 `protobuf:"varint,5,opt,name=start_timestamp_ms,json=startTimestampMs,proto3,oneof" json:"start_timestamp_ms,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *ReadSegmentRequest) Reset() {
@@ -524,6 +530,20 @@ func (x *ReadSegmentRequest) GetStartPosition() int64 {
 func (x *ReadSegmentRequest) GetLength() int64 {
 	if x != nil && x.Length != nil {
 		return *x.Length
+	}
+	return 0
+}
+
+func (x *ReadSegmentRequest) GetStartOffset() int64 {
+	if x != nil && x.StartOffset != nil {
+		return *x.StartOffset
+	}
+	return 0
+}
+
+func (x *ReadSegmentRequest) GetStartTimestampMs() int64 {
+	if x != nil && x.StartTimestampMs != nil {
+		return *x.StartTimestampMs
 	}
 	return 0
 }
@@ -697,7 +717,10 @@ func (x *ReadIndexResponse) GetData() []byte {
 type GetSegmentRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The segment.
-	SegmentId     *RemoteLogSegmentId `protobuf:"bytes,1,opt,name=segment_id,json=segmentId,proto3" json:"segment_id,omitempty"`
+	SegmentId *RemoteLogSegmentId `protobuf:"bytes,1,opt,name=segment_id,json=segmentId,proto3" json:"segment_id,omitempty"`
+	// Succeed only if the store shows now that it has the whole segment. Without
+	// this, the sidecar answers from its own records while the store is down.
+	Confirm       bool `protobuf:"varint,2,opt,name=confirm,proto3" json:"confirm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -737,6 +760,13 @@ func (x *GetSegmentRequest) GetSegmentId() *RemoteLogSegmentId {
 		return x.SegmentId
 	}
 	return nil
+}
+
+func (x *GetSegmentRequest) GetConfirm() bool {
+	if x != nil {
+		return x.Confirm
+	}
+	return false
 }
 
 // A segment.
@@ -1459,13 +1489,17 @@ const file_tiercel_v1_segment_service_proto_rawDesc = "" +
 	"\x10next_base_offset\x18\x04 \x01(\x03R\x0enextBaseOffsetB\x06\n" +
 	"\x04part\"Y\n" +
 	"\x15UploadSegmentResponse\x12@\n" +
-	"\bmetadata\x18\x01 \x01(\v2$.tiercel.v1.RemoteLogSegmentMetadataR\bmetadata\"\xa2\x01\n" +
+	"\bmetadata\x18\x01 \x01(\v2$.tiercel.v1.RemoteLogSegmentMetadataR\bmetadata\"\xa5\x02\n" +
 	"\x12ReadSegmentRequest\x12=\n" +
 	"\n" +
 	"segment_id\x18\x01 \x01(\v2\x1e.tiercel.v1.RemoteLogSegmentIdR\tsegmentId\x12%\n" +
 	"\x0estart_position\x18\x02 \x01(\x03R\rstartPosition\x12\x1b\n" +
-	"\x06length\x18\x03 \x01(\x03H\x00R\x06length\x88\x01\x01B\t\n" +
-	"\a_length\"\xb7\x01\n" +
+	"\x06length\x18\x03 \x01(\x03H\x00R\x06length\x88\x01\x01\x12&\n" +
+	"\fstart_offset\x18\x04 \x01(\x03H\x01R\vstartOffset\x88\x01\x01\x121\n" +
+	"\x12start_timestamp_ms\x18\x05 \x01(\x03H\x02R\x10startTimestampMs\x88\x01\x01B\t\n" +
+	"\a_lengthB\x0f\n" +
+	"\r_start_offsetB\x15\n" +
+	"\x13_start_timestamp_ms\"\xb7\x01\n" +
 	"\x13ReadSegmentResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12(\n" +
 	"\rnext_position\x18\x02 \x01(\x03H\x00R\fnextPosition\x88\x01\x01\x126\n" +
@@ -1477,10 +1511,11 @@ const file_tiercel_v1_segment_service_proto_rawDesc = "" +
 	"segment_id\x18\x01 \x01(\v2\x1e.tiercel.v1.RemoteLogSegmentIdR\tsegmentId\x12)\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x15.tiercel.v1.IndexTypeR\x04type\"'\n" +
 	"\x11ReadIndexResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"R\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"l\n" +
 	"\x11GetSegmentRequest\x12=\n" +
 	"\n" +
-	"segment_id\x18\x01 \x01(\v2\x1e.tiercel.v1.RemoteLogSegmentIdR\tsegmentId\"V\n" +
+	"segment_id\x18\x01 \x01(\v2\x1e.tiercel.v1.RemoteLogSegmentIdR\tsegmentId\x12\x18\n" +
+	"\aconfirm\x18\x02 \x01(\bR\aconfirm\"V\n" +
 	"\x12GetSegmentResponse\x12@\n" +
 	"\bmetadata\x18\x01 \x01(\v2$.tiercel.v1.RemoteLogSegmentMetadataR\bmetadata\"U\n" +
 	"\x14DeleteSegmentRequest\x12=\n" +
