@@ -32,6 +32,9 @@ func TestLargeImportFromAnotherModule(t *testing.T) {
 		require.Equal(t, "hello\n", run(t, dir, "./program", filepath.Join(dir, "events-0")))
 		require.Contains(t, packages, "tiercel/localog\n")
 		require.NotRegexp(t, `grpc|protobuf|aws|minio|bbolt|prometheus|net/http`, packages)
+		// Tidying also follows what the tests of localog import.
+		run(t, dir, "go", "mod", "tidy")
+		require.NotRegexp(t, `grpc|protobuf|aws|minio|bbolt|prometheus`, string(readFile(t, dir, "go.sum")))
 	})
 	t.Run("the generated client", func(t *testing.T) {
 		dir, packages := buildImporter(t, "client")
