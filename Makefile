@@ -15,7 +15,7 @@ COMPOSE ?= docker compose
 
 .PHONY: help build image plugin lint generate
 .PHONY: test test-quick test-large test-deploy test-kafka test-kafka-all test-seaweedfs test-compose
-.PHONY: test-scale test-model test-clients test-producers test-aiven soak
+.PHONY: test-scale test-model test-clients test-producers test-aiven test-tier soak
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -60,6 +60,7 @@ test-clients: ## Read a killed broker's topic from the listener with real client
 test-producers: ## Write with Kafka's tools and real clients, one segment past 4 GiB included (15 GiB of free disk)
 	scripts/clients.sh
 	go test -count=1 -timeout 40m -run '^TestProducers' ./integration/kafka
+	scripts/franz-go.sh
 
 test-aiven: ## Tier with Aiven's plugin on a real broker, and switch to Tiercel's
 	go test -count=1 -timeout 30m -run '^TestAiven' ./integration/kafka
@@ -78,6 +79,9 @@ test-scale: ## Count the requests that reading a partition of 10,000 segments ta
 
 test-model: ## Run 100,000 schedules of the model of hosted logs; takes SCHEDULES
 	go test -count=1 -v -timeout 60m -run '^TestModel$$' ./internal/hosted -model.schedules=$(or $(SCHEDULES),100000)
+
+test-tier: ## Run the model of three replicas, and tier a segment past 4 GiB (18 GiB of free disk); takes SEEDS
+	TIERCEL_TEST_TIER=1 go test -count=1 -v -timeout 60m -run '^(TestModel|TestSegmentPast4GiB)$$' ./tier -model.seeds=$(or $(SEEDS),200)
 
 soak: ## Kill a busy sidecar 200 times, behind a faulty store
 	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak' ./integration/soak

@@ -31,15 +31,16 @@ func TestTheTourInTheReadme(t *testing.T) {
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(readme, -1) {
 		script += string(block[1]) + awaitTiering
 	}
-	// Another port stands in for the default one, on which a real sidecar may be running.
+	// Other ports stand in for the usual ones, on which a real sidecar or broker may be running.
 	address := testenv.ReserveAddress(t)
+	script = strings.ReplaceAll(script, "127.0.0.1:9092", testenv.ReserveAddress(t))
 
 	s3, bin := testenv.MinIO(t), t.TempDir()
 	require.NoError(t, os.Symlink(testenv.Binary(t), filepath.Join(bin, "tiercel")))
-	require.NoError(t, os.Symlink(testenv.Tool(t, "grpcurl", "grpcurl"), filepath.Join(bin, "grpcurl")))
+	require.NoError(t, os.Symlink(testenv.Tool(t, "kcat", "kafkacat"), filepath.Join(bin, "kcat")))
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
-	shell := exec.CommandContext(ctx, "bash", "-c", strings.ReplaceAll(script, "127.0.0.1:7405", address))
+	shell := exec.CommandContext(ctx, "bash", "-c", script)
 	shell.Dir, shell.WaitDelay, shell.SysProcAttr = t.TempDir(), time.Second, &syscall.SysProcAttr{Setpgid: true}
 	shell.Env = append(append(os.Environ(), s3.Env()...), "PATH="+bin+":"+os.Getenv("PATH"),
 		"TIERCEL_LISTEN="+address, "TIERCEL_SERVER="+address, "BUCKET="+s3.Bucket, "ENDPOINT="+s3.Endpoint)
@@ -49,7 +50,7 @@ func TestTheTourInTheReadme(t *testing.T) {
 	}
 	require.NoError(t, err, "%s", output)
 	for _, want := range []string{
-		"shares the local disk", `"endOffset": "2"`, "\none\ntwo\nthree\n", "s3://" + s3.Bucket + "/tour", "20480\n",
+		"shares the local disk", "starts at offset 3", "\none\ntwo\nthree\n", "s3://" + s3.Bucket + "/tour", "20000\n",
 	} {
 		assert.Contains(t, string(output), want)
 	}

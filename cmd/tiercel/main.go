@@ -49,7 +49,7 @@ func newRootCommand() *cobra.Command {
 	})
 	addGroup(root, "Run a sidecar:", newServeCommand())
 	addGroup(root, "Call a sidecar:", newProduceCommand(), newConsumeCommand(), newStatusCommand(), newSegmentsCommand(),
-		newUploadCommand(), newConfigsCommand(), newLogDirsCommand(), newAdoptCommand())
+		newUploadCommand(), newConfigsCommand(), newLogDirsCommand(), newRollCommand(), newAdoptCommand())
 	addGroup(root, "Work on the store:", newVerifyCommand(), newGCCommand(), newRestoreCommand())
 	addGroup(root, "Work on local files:", newDumpLogCommand(), newDowngradeCommand(), newKeyringCommand())
 	root.AddCommand(newVersionCommand())

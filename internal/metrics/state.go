@@ -57,6 +57,7 @@ func (s scrape) local(logs *hosted.Logs) {
 	s.gauge("tiercel_log_open_files", "Descriptors held by hosted logs.", stats.OpenFiles)
 	s.counter("tiercel_log_syncs_total", "Syncs of hosted logs' files and directories.", stats.Syncs)
 	s.counter("tiercel_log_written_bytes_total", "Bytes written to hosted logs and their indexes.", stats.BytesWritten)
+	s.gauge("tiercel_log_producers", "Idempotent producers that hosted logs remember.", logs.Producers())
 	var offline int64
 	for _, dir := range logs.Dirs() {
 		s.gauge("tiercel_log_dir_offline", "1 if the log directory has failed.", oneIf(dir.Err != nil), "dir", dir.Path)
