@@ -44,10 +44,8 @@ func (h host) command(script, args string) *exec.Cmd {
 		"verifiable-producer": "VerifiableProducer", "verifiable-consumer": "VerifiableConsumer",
 	}[script]
 	cmd := h.release.tool(class, append([]string{"--bootstrap-server", h.kafka.address}, strings.Fields(args)...)...)
-	if script == "configs" || script == "console-producer" && h.release.minor() < "4.0" {
-		cmd.Args[slices.Index(cmd.Args, "org.apache.kafka.tools."+class)] = map[string]string{
-			"configs": "kafka.admin.ConfigCommand", "console-producer": "kafka.tools.ConsoleProducer",
-		}[script]
+	if script == "configs" && h.release.minor() < "4.4" {
+		cmd.Args[slices.Index(cmd.Args, "org.apache.kafka.tools."+class)] = "kafka.admin.ConfigCommand"
 	}
 	return cmd
 }
@@ -168,7 +166,7 @@ func TestProducersFillOneSegmentPast4GiB(t *testing.T) {
 	h.tool("topics", "--create --topic large")
 	h.tool("configs", "--alter --topic large --add-config segment.bytes=8589934592,local.retention.bytes=0")
 	// Each value is different, and can be checked by its offset.
-	produce := h.command("console-producer", "--topic large --batch-size 1000000 --max-partition-memory-bytes 1000000")
+	produce := h.command("console-producer", "--topic large --batch-size 1000000")
 	lines, err := produce.StdinPipe()
 	require.NoError(t, err)
 	value := func(offset int64) string { return strings.Repeat(fmt.Sprintf("%010d", offset), recordBytes/10) }

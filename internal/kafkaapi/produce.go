@@ -16,6 +16,7 @@ import (
 	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/metrics"
+	"github.com/tiercel/tiercel/internal/pack"
 	"github.com/tiercel/tiercel/internal/producers"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/localog/batch"
@@ -96,6 +97,9 @@ func (s *Server) produceBatch(
 	if err := c.connection.retries.check(p, h); err != nil {
 		return produced, err
 	}
+	if h.IsLogAppendTime() {
+		pack.UseCreateTime(records)
+	}
 	if err = s.checkWritable(ctx, p); err == nil {
 		produced, err = s.Logs.Produce(ctx, p, records, request.Acks != allAcks)
 	}
@@ -137,8 +141,6 @@ func checkProduce(request *kmsg.ProduceRequest, records []byte) (batch.Header, e
 		err = refuse(kerr.InvalidRecord, "a producer may not send a control batch")
 	case h.ProducerID >= 0 && (h.BaseSequence < 0 || h.ProducerEpoch < 0):
 		err = refuse(kerr.InvalidRecord, "a batch with a producer id needs an epoch and a sequence")
-	case h.IsLogAppendTime():
-		err = refuse(kerr.InvalidTimestamp, "a producer may not set the timestamp type to LogAppendTime")
 	}
 	return h, err
 }

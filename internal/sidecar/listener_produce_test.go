@@ -13,6 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tiercel/tiercel/internal/testenv/testlog"
+	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -44,6 +45,9 @@ func TestProduceGivesKafkasAnswers(t *testing.T) {
 		assert.Equal(t, c.Err, kerr.ErrorForCode(answer.ErrorCode), c.Name)
 		assert.Equal(t, c.BaseOffset, answer.BaseOffset, c.Name)
 	}
+	last, err := batch.Verify(w.fetch(fetchOf(19, "t"))[0].RecordBatches)
+	require.NoError(t, err)
+	assert.False(t, last.IsLogAppendTime())
 	assert.Empty(t, r.listenerStatus(t).LastError, "a client's mistake is not the sidecar's failure")
 
 	w.requireCode(nil, w.create("tiny", 1, "segment.bytes", "100").ErrorCode)

@@ -72,7 +72,6 @@ func ProduceCases(topic string) (cases []ProduceCase) {
 	refused("a wrong count", kerr.InvalidRecord, func(b *kmsg.RecordBatch) { b.NumRecords = 3 })
 	refused("a missing record", kerr.InvalidRecord, func(b *kmsg.RecordBatch) { b.NumRecords, b.LastOffsetDelta = 3, 2 })
 	refused("a control batch", kerr.InvalidRecord, func(b *kmsg.RecordBatch) { b.Attributes = 0x20 })
-	refused("LogAppendTime", kerr.InvalidTimestamp, func(b *kmsg.RecordBatch) { b.Attributes = 0x08 })
 	refused("zstd too early", kerr.UnsupportedCompressionType, func(b *kmsg.RecordBatch) { b.Attributes = 4 }).Version = 6
 	add("no sequence", Sequenced(1, 0, -1, v), kerr.InvalidRecord, -1)
 
@@ -90,5 +89,6 @@ func ProduceCases(topic string) (cases []ProduceCase) {
 	add("an unknown producer, wrapping", Sequenced(2, 0, 1<<31-2, v, v, v), nil, 15)
 	add("a repeat of that", Sequenced(2, 0, 1<<31-2, v, v, v), nil, 15)
 	add("the sequence after the wrap", Sequenced(2, 0, 1, v), nil, 18)
+	add("LogAppendTime", edited(good, func(b *kmsg.RecordBatch) { b.Attributes = 0x08 }), nil, 19)
 	return cases
 }
