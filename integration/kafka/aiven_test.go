@@ -50,11 +50,11 @@ func TestAivenUsersSwitchWithARestart(t *testing.T) {
 		straddling := c.produce("orders", 10, 1000, "transaction=straddling")
 		h.addAborted(straddling)
 		h.add(c.produce("orders", 400, 10_000))
-		aivenEnd := c.awaitTiered(b, "orders").localStart
-		require.Greater(t, aivenEnd, straddling[9].offset)
 		c.do("abort", "straddling")
 		h.add(c.produce("orders", 1, 10))
 		c.awaitMarkers("orders", h)
+		aivenEnd := c.awaitTiered(b, "orders").localStart
+		require.Greater(t, aivenEnd, straddling[9].offset)
 		c.do("alter", "orders", "remote.log.copy.disable=true", "local.retention.bytes=-2")
 		written := testaiven.Files(t, root)
 		requireFormats(t, written)
