@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/tiercel/tiercel/localog"
@@ -108,4 +110,25 @@ func TestARemoteReadSaysWhatWentWrong(t *testing.T) {
 	r.sidecar.failAfter(0)
 	require.ErrorIs(t, read(10), tier.ErrUnavailable)
 	require.Equal(t, local, must(r.readFrom(15, everything)))
+}
+
+func TestTheSidecarSeeksForARead(t *testing.T) {
+	r := newPartition(t).replica(tier.Options{}).lead(1)
+	r.seal("a", 10)
+	r.maintain()
+	stored := r.remote()[0]
+	read := func(request *pb.ReadSegmentRequest) (*pb.ReadSegmentResponse, error) {
+		request.SegmentId, request.Length = stored.RemoteLogSegmentId, new(int64)
+		return must(pb.NewSegmentServiceClient(r.sidecar).ReadSegment(t.Context(), request)).Recv()
+	}
+	for batches, request := range map[int64]*pb.ReadSegmentRequest{
+		3:  {StartOffset: new(int64(3))},
+		5:  {StartTimestampMs: new(hour(5))},
+		7:  {StartOffset: new(int64(7)), StartTimestampMs: new(hour(2))},
+		10: {StartOffset: new(int64(99))},
+	} {
+		require.Equal(t, batches*stored.SegmentSizeInBytes/10, must(read(request)).GetNextPosition())
+	}
+	_, err := read(&pb.ReadSegmentRequest{StartPosition: 1, StartOffset: new(int64)})
+	require.Equal(t, codes.InvalidArgument, status.Code(err))
 }
