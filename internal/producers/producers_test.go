@@ -220,6 +220,23 @@ func TestARepeatOfABatchThatIsNotSyncedWaitsForItsSync(t *testing.T) {
 	assert.EqualValues(t, 1, r.Offsets().End)
 }
 
+func TestBatchesThatAreWrittenTogetherShareASync(t *testing.T) {
+	r := newRig(t)
+	r.produce(1, 0)
+	require.NoError(t, r.Sync())
+	before := r.Stats().Syncs
+	var waits []func() error
+	for sequence := range int32(5) {
+		_, wait, err := r.Produce(testlog.Sequenced(1, 0, sequence+1, nil), localog.AppendOptions{})
+		require.NoError(t, err)
+		waits = append(waits, wait)
+	}
+	for _, wait := range waits {
+		require.NoError(t, wait())
+	}
+	assert.EqualValues(t, 1, r.Stats().Syncs-before)
+}
+
 func TestProducersExpireAndAreBounded(t *testing.T) {
 	census := new(Census)
 	table := newTable(census)
