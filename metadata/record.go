@@ -7,6 +7,7 @@ import (
 	"hash/crc32"
 	"strconv"
 
+	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -34,7 +35,9 @@ type Segment struct {
 	EndsEarly bool
 	// NoTransactions is true if it is known to hold no batch of a transaction.
 	NoTransactions bool
-	MaxBatchBytes  int64
+	// TransactionOutline says, in the sidecar's own encoding, which transactions end in it and which it leaves open.
+	TransactionOutline string
+	MaxBatchBytes      int64
 	// EpochBefore is the leader epoch before the segment's first, and EpochBeforeEnd is the offset at which it ended.
 	// Both are 0 if that is unknown.
 	EpochBefore    int32
@@ -46,6 +49,8 @@ const (
 
 	// recordHeaderBytes are the flags, MaxBatchBytes, EpochBefore and its end.
 	recordHeaderBytes = 1 + 8 + 4 + 8
+	// outlineField stores TransactionOutline as a field that the message does not have, which earlier releases pass over.
+	outlineField = 100_000
 )
 
 var (
@@ -83,6 +88,9 @@ func encodeSegment(key []byte, s Segment) ([]byte, error) {
 	value = be.AppendUint32(value, uint32(s.EpochBefore))
 	value = be.AppendUint64(value, uint64(s.EpochBeforeEnd))
 	value, err := proto.MarshalOptions{}.MarshalAppend(value, s.Metadata)
+	if s.TransactionOutline != "" {
+		value = protowire.AppendString(protowire.AppendTag(value, outlineField, protowire.BytesType), s.TransactionOutline)
+	}
 	return seal(key, value), err
 }
 
@@ -94,6 +102,11 @@ func decodeSegment(key, sealed []byte) (Segment, error) {
 	s := Segment{Metadata: &pb.RemoteLogSegmentMetadata{}}
 	if len(value) < recordHeaderBytes || proto.Unmarshal(value[recordHeaderBytes:], s.Metadata) != nil {
 		return Segment{}, fmt.Errorf("%w: the record %.300q does not decode", ErrDamaged, key)
+	}
+	message := s.Metadata.ProtoReflect()
+	if field, _, width := protowire.ConsumeTag(message.GetUnknown()); field == outlineField {
+		s.TransactionOutline, _ = protowire.ConsumeString(message.GetUnknown()[width:])
+		message.SetUnknown(nil)
 	}
 	for bit, flag := range s.flags() {
 		*flag = value[0]&(1<<bit) != 0

@@ -85,7 +85,7 @@ func (r *Reader) openTransactionsOf(ctx context.Context, l log) (*openTransactio
 }
 
 // startFromSnapshot skips to the end of the newest segment with a producer snapshot, which lists
-// every open transaction. It makes no request for segments that are known to have no transactions.
+// every open transaction. It makes no request for segments that are known to have no transactions, or no snapshot.
 func (r *Reader) startFromSnapshot(ctx context.Context, l log, known *openTransactions) error {
 	var candidates []catalog.Place
 	for offset := l.Start; offset < l.localStart; {
@@ -95,7 +95,8 @@ func (r *Reader) startFromSnapshot(ctx context.Context, l log, known *openTransa
 		} else if !ok {
 			break
 		}
-		if !place.NoTransactions && place.Until > place.Metadata.EndOffset && place.Until <= l.End {
+		mayHaveSnapshot := !place.NoTransactions && place.TransactionOutline == ""
+		if mayHaveSnapshot && place.Until > place.Metadata.EndOffset && place.Until <= l.End {
 			candidates = append(candidates, catalog.Place{ID: place.ID, Until: place.Until})
 		}
 		offset = place.Until
@@ -132,6 +133,12 @@ func (r *Reader) nextRun(ctx context.Context, l log, known *openTransactions) (r
 		return run{}, err
 	case here && place.NoTransactions:
 		return run{noTransactions, place.Until}, nil
+	case here && place.TransactionOutline != "" && known.offset == place.Metadata.StartOffset:
+		// An outline describes the whole segment, and so serves only if all of that is in the log.
+		place, err = r.acrossEpochs(l, place)
+		if outline := txn.ParseOutline(place.TransactionOutline); err != nil || outline != nil && place.Until > place.Metadata.EndOffset {
+			return run{outline, place.Until}, err
+		}
 	case known.offset >= l.localStart:
 		scanned, err := scanLocal(l, known.offset)
 		if now := hostedLog(l.hosted); err != nil && known.offset < now.localStart {

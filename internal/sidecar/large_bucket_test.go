@@ -3,6 +3,7 @@ package sidecar
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -144,4 +145,28 @@ func TestAWaitingReaderFindsSegmentsThatNoSummaryAnnouncesAndIsToldOfAnOutage(t 
 	reader.steps.fail(errOutage, func(step) bool { return true })
 	atEnd.Partitions[0].Offset = 2
 	assert.ErrorContains(t, reader.fetch(t, atEnd)["t"].err, "injected")
+}
+
+// Each segment commits the transaction of the one before, and begins another. One more stays open from the middle on.
+func TestTransactionsWithoutSnapshotsAreCheapToRead(t *testing.T) {
+	t.Parallel()
+	const segments, stuck = 60, 30
+	r := newRig(t, quiet)
+	r.damaged = true // The final check would read every segment.
+	for n := range int64(segments) {
+		third := testlog.Batch(3*n+2, 0, testlog.FirstTimestamp, nil)
+		if n == stuck {
+			third = testlog.Transactional(3*n+2, 0, 9, nil)
+		}
+		r.handInAs("t", topicID, 0, 3*n,
+			slices.Concat(testlog.Marker(3*n, 0, 1+n%2, true), testlog.Transactional(3*n+1, 0, 2-n%2, nil), third))
+	}
+	r.restart()
+	reader := r.newReader()
+	first := reader.fetch(t, &pb.FetchRequest{
+		Partitions: []*pb.FetchPartition{{Topic: "t"}}, MaxBytes: 1, IsolationLevel: pb.IsolationLevel_ISOLATION_LEVEL_READ_COMMITTED,
+	})["t"]
+	require.NoError(t, first.err)
+	assert.EqualValues(t, 3*stuck+2, first.last.GetLastStableOffset())
+	assert.Less(t, reader.steps.count("get", "manifest.json"), 10)
 }

@@ -3,6 +3,7 @@ package catalog
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -36,6 +37,13 @@ func RecordOf(m *segment.Manifest) metadata.Segment {
 		Metadata: m.Metadata(), Hosted: m.Owner == segment.OwnerHosted, MaxBatchBytes: m.MaxBatchBytes,
 		Compacted: m.Compacted, ExactRange: m.ExactRange, EndsEarly: m.EndsEarly,
 		NoTransactions: m.Transactions != nil && m.Transactions.Len() == 0,
+	}
+	// A broker's producer snapshot says as much of all segments before it, so only others need an outline.
+	hasSnapshot := !record.Hosted && slices.ContainsFunc(m.Indexes, func(index segment.StoredIndex) bool {
+		return index.Type == segment.IndexNames[pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT]
+	})
+	if m.Transactions != nil && !record.NoTransactions && !hasSnapshot {
+		record.TransactionOutline = m.Transactions.Outline()
 	}
 	if m.EpochBefore != nil {
 		record.EpochBefore, record.EpochBeforeEnd = m.EpochBefore.Epoch, m.EpochBefore.Offset

@@ -70,6 +70,7 @@ type summaryEntry struct {
 	ExactRange       bool              `json:"exact_range,omitempty"`
 	EndsEarly        bool              `json:"ends_early,omitempty"`
 	NoTransactions   bool              `json:"no_txn,omitempty"`
+	Outline          []byte            `json:"txn_outline,omitempty"`
 }
 
 func entryOf(s metadata.Segment) summaryEntry {
@@ -79,6 +80,7 @@ func entryOf(s metadata.Segment) summaryEntry {
 		EventTimestampMs: m.EventTimestampMs, BrokerID: m.BrokerId, Epochs: m.SegmentLeaderEpochs, Size: m.SegmentSizeInBytes,
 		MaxBatchBytes: s.MaxBatchBytes, CustomMetadata: m.CustomMetadata, HasTxnIndex: !m.TxnIdxEmpty, Hosted: s.Hosted,
 		Compacted: s.Compacted, ExactRange: s.ExactRange, EndsEarly: s.EndsEarly, NoTransactions: s.NoTransactions,
+		Outline: []byte(s.TransactionOutline),
 	}
 	if s.EpochBeforeEnd > 0 {
 		e.EpochBefore = &segment.EpochEnd{Epoch: s.EpochBefore, Offset: s.EpochBeforeEnd}
@@ -87,7 +89,9 @@ func entryOf(s metadata.Segment) summaryEntry {
 }
 
 // bytes is an upper bound on the size of the entry's JSON.
-func (e summaryEntry) bytes() int { return 416 + 36*len(e.Epochs) + 2*len(e.CustomMetadata) }
+func (e summaryEntry) bytes() int {
+	return 440 + 36*len(e.Epochs) + 2*(len(e.CustomMetadata)+len(e.Outline))
+}
 
 func (e summaryEntry) record(p ids.Partition) metadata.Segment {
 	s := metadata.Segment{
@@ -98,7 +102,7 @@ func (e summaryEntry) record(p ids.Partition) metadata.Segment {
 			TxnIdxEmpty: !e.HasTxnIndex, State: metadata.CopyFinished,
 		},
 		MaxBatchBytes: e.MaxBatchBytes, Hosted: e.Hosted, Compacted: e.Compacted, ExactRange: e.ExactRange,
-		EndsEarly: e.EndsEarly, NoTransactions: e.NoTransactions,
+		EndsEarly: e.EndsEarly, NoTransactions: e.NoTransactions, TransactionOutline: string(e.Outline),
 	}
 	if e.EpochBefore != nil {
 		s.EpochBefore, s.EpochBeforeEnd = e.EpochBefore.Epoch, e.EpochBefore.Offset
