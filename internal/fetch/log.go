@@ -53,6 +53,8 @@ type log struct {
 	hosted *hosted.Log
 	// localStart is End if nothing is on the disk.
 	localStart int64
+	// written is past End while the newest records of a hosted log wait for the bucket.
+	written int64
 	// stable is the offset after the last that may be read: End, or under read_committed the last stable
 	// offset.
 	stable int64
@@ -64,8 +66,8 @@ func remoteLog(v catalog.View) log { return log{View: v, localStart: v.End, stab
 
 func hostedLog(l *hosted.Log) log {
 	offsets, v := l.Offsets(), l.View()
-	v.Start, v.End = offsets.Start, offsets.End
-	return log{View: v, hosted: l, localStart: offsets.LocalStart, stable: v.End}
+	v.Start, v.End = offsets.Start, offsets.HighWatermark
+	return log{View: v, hosted: l, localStart: offsets.LocalStart, written: offsets.End, stable: v.End}
 }
 
 // open returns a partition's log. If offset is outside the known range, or is -1, it checks the bucket
@@ -74,7 +76,8 @@ func (r *Reader) open(ctx context.Context, p ids.Partition, offset int64) (log, 
 	if l, err := r.Logs.Hosted(p); err != nil {
 		return log{}, err
 	} else if l != nil {
-		return hostedLog(l), nil
+		err := l.AwaitVisible(ctx)
+		return hostedLog(l), err
 	}
 	if offset >= 0 {
 		if v, err := r.Tier.Catalog.View(ctx, p, false); err != nil || v.Start <= offset && offset < v.End {
@@ -143,7 +146,7 @@ func (f *fetch) prepare(ctx context.Context, l *log, offset int64) error {
 }
 
 func (l log) check(offset int64) error {
-	if offset < l.Start || offset > l.End {
+	if offset < l.Start || offset > max(l.End, l.written) {
 		return errkind.OutOfRange.Errorf("offset %d is outside the range of %s, which is %d to %d", offset, l.Partition, l.Start, l.End)
 	}
 	return nil

@@ -63,7 +63,7 @@ func (r *Reader) Offsets(ctx context.Context, p ids.Partition, timestampMs *int6
 	if l.hosted != nil {
 		offsets.TieredEnd = l.hosted.View().End
 	}
-	if found.offset >= 0 && (!readCommitted || found.offset < l.stable) {
+	if found.offset >= 0 && found.offset < l.stable {
 		offsets.Found, offsets.FoundTimestampMs = &found.offset, found.timestampMs
 	}
 	return offsets, err

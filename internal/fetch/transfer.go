@@ -57,7 +57,7 @@ func (t *transfer) fromDisk() (bool, error) {
 		}
 	}
 	// The range may include records that were appended after the log was opened.
-	t.log.End = max(t.log.End, r.NextOffset())
+	t.log.End = max(t.log.End, min(r.NextOffset(), t.log.hosted.Offsets().HighWatermark))
 	if !t.ReadCommitted {
 		t.log.stable = t.log.End
 	}

@@ -172,7 +172,7 @@ func (f *fetch) awaitGrowth(ctx context.Context, timeout time.Duration) bool {
 	for _, p := range f.parts {
 		if p.log.hosted != nil {
 			waiters.Go(func() {
-				_ = p.log.hosted.Local.Wait(ctx, p.log.End, false) // Opening it again shows any failure.
+				p.log.hosted.Wait(ctx, p.log.End)
 				wake()
 			})
 		}

@@ -54,6 +54,7 @@ type Coordinator struct {
 	writing                  bool
 	failure                  error
 	failedAt                 time.Time
+	onChange                 func()
 
 	commits, failedCommits, rebalances int64
 }
@@ -65,7 +66,7 @@ func openIn(disk vfs.FS, options Options) (*Coordinator, error) {
 	c := &Coordinator{
 		retention: options.Retention, subscribedTopics: options.SubscribedTopics, log: options.Log,
 		logRefusal: rate.Sometimes{Interval: 10 * time.Second}, logFailure: rate.Sometimes{Interval: 10 * time.Second},
-		limits: defaultLimits, groups: map[string]*group{},
+		limits: defaultLimits, groups: map[string]*group{}, onChange: func() {},
 	}
 	file, err := readOffsetsFile(disk, options.Path, c.load)
 	if err != nil {

@@ -82,9 +82,8 @@ func (f *offsetsFile) rewrite(changes []change) error {
 	if err != nil {
 		return err
 	}
-	content := appendChanges(make([]byte, headerSize), changes)
-	f.header = header{size: headerSize}.extended(content[headerSize:])
-	copy(content, f.header.encode())
+	var content []byte
+	content, f.header = encodeFile(changes)
 	err = durable.WriteFileIn(f.disk, f.path, content)
 	if err != nil {
 		return err

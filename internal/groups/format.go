@@ -2,9 +2,12 @@ package groups
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"hash/crc32"
+	"maps"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kbin"
 
@@ -51,6 +54,17 @@ func (h header) encode() []byte {
 	return kbin.AppendUint32(b, crc32.Checksum(b, castagnoli))
 }
 
+func encodeFile(changes []change) ([]byte, header) {
+	content := appendChanges(make([]byte, headerSize), changes)
+	h := header{size: headerSize}.extended(content[headerSize:])
+	copy(content, h.encode())
+	return content, h
+}
+
+func comparePartitions(a, b ids.Partition) int {
+	return cmp.Or(cmp.Compare(a.Number, b.Number), cmp.Compare(a.Topic, b.Topic), bytes.Compare(a.TopicID[:], b.TopicID[:]))
+}
+
 func appendChanges(b []byte, changes []change) []byte {
 	for _, c := range changes {
 		b = kbin.AppendString(b, c.group)
@@ -61,7 +75,8 @@ func appendChanges(b []byte, changes []change) []byte {
 		b = kbin.AppendString(append(b, updateKind), c.record.protocolType)
 		b = kbin.AppendInt64(b, c.record.emptySince)
 		b = kbin.AppendArrayLen(b, len(c.put))
-		for partition, offset := range c.put {
+		for _, partition := range slices.SortedFunc(maps.Keys(c.put), comparePartitions) {
+			offset := c.put[partition]
 			b = appendPartition(b, partition)
 			b = kbin.AppendInt64(b, offset.Offset.Offset)
 			b = kbin.AppendInt32(b, offset.LeaderEpoch)

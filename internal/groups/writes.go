@@ -127,6 +127,9 @@ func (g *group) finish(w *write, err error) {
 	if len(w.put) > 0 {
 		c.commits++
 	}
+	if g.moves(w.change) {
+		c.onChange()
+	}
 	g.apply(w.change)
 	g.saveIfChanged()
 	g.forgetIfUnused()

@@ -53,7 +53,7 @@ func (s adminService) storedOverrides(ctx context.Context, topic string) map[str
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
 	if state, _ := s.Tier.Catalog.SiblingState(ctx, topic); state != nil {
-		return state.Overrides
+		return state.Settings()
 	}
 	return nil
 }

@@ -22,19 +22,51 @@ const (
 // Append appends to the log that p names, and creates it if there is none.
 func (ls *Logs) Append(
 	ctx context.Context, p ids.Partition, batches []byte, options localog.AppendOptions,
-) (appended localog.Appended, err error) {
+) (localog.Appended, error) {
+	written, err := ls.BeginAppend(ctx, p, batches, options, false)
+	if err == nil {
+		_, err = written.Wait(ctx)
+	}
+	return written.Appended, err
+}
+
+// BeginAppend is Append up to the wait for the bucket, which no longer needs the batches. With remote, that
+// wait happens whatever the topic's settings. Unless BeginAppend fails, the caller must call Wait.
+func (ls *Logs) BeginAppend(
+	ctx context.Context, p ids.Partition, batches []byte, options localog.AppendOptions, remote bool,
+) (written Produced, err error) {
 	write := func(l *Log) (err error) {
-		appended, err = l.append(batches, options)
+		if written.remote {
+			l.tail.asked.Store(true)
+		}
+		written.log = l
+		written.Appended, err = l.append(batches, options)
 		return err
 	}
 	l, err := ls.writable(ctx, p)
+	if err == nil {
+		written.remote, err = ls.mustWait(ctx, p.Topic, options.Buffered, remote)
+	}
 	if err == nil && l == nil {
 		l, err = ls.create(ctx, p, write)
 	}
 	if err == nil && l != nil {
 		err = write(l)
 	}
-	return appended, err
+	if err != nil {
+		return Produced{}, err
+	}
+	written.synced = func() error { return nil }
+	written.log.noteAppend(written.LastOffset+1, len(batches))
+	return written, nil
+}
+
+// mustWait reports whether an append is answered only once the bucket has it, and fails if that cannot be.
+func (ls *Logs) mustWait(ctx context.Context, topic string, buffered, asked bool) (bool, error) {
+	if !asked && (buffered || !ls.Settings.Topic(topic).RemoteTailAck) {
+		return false, nil
+	}
+	return true, ls.checkCanWait(ctx, topic)
 }
 
 // writable returns the log that takes p's appends, or nil if this sidecar does not own one.
@@ -73,7 +105,15 @@ func (l *Log) checkRoom(bytes int) error {
 // awaitFirstCheck finds out whether the log was adopted while this sidecar was
 // stopped. It asks the store itself rather than wait for the checks of other logs.
 // If the store fails or is known to be down, the append goes on without an answer.
-func (l *Log) awaitFirstCheck(caller context.Context) error {
+func (l *Log) awaitFirstCheck(ctx context.Context) error {
+	if err := l.checkUnlessDown(ctx, l.reconcile); !l.checkedOnce.Load() && catalog.Unusable(err) {
+		return err // Someone else has written a state, which may well be an adoption.
+	}
+	return ctx.Err()
+}
+
+// checkUnlessDown runs a check under the log's lock, and gives up once the store is known to be down.
+func (l *Log) checkUnlessDown(caller context.Context, check func(context.Context) error) error {
 	if l.logs.remote.down() {
 		return nil
 	}
@@ -88,13 +128,7 @@ func (l *Log) awaitFirstCheck(caller context.Context) error {
 		}
 	}
 	defer time.AfterFunc(outagePoll, poll).Stop()
-	err := l.logs.slots.firstChecks.run(ctx, func(ctx context.Context) error {
-		return l.withLock(ctx, l.reconcile)
-	})
-	if !l.checkedOnce.Load() && catalog.Unusable(err) {
-		return err // Someone else has written a state, which may well be an adoption.
-	}
-	return caller.Err()
+	return l.logs.slots.firstChecks.run(ctx, func(ctx context.Context) error { return l.withLock(ctx, check) })
 }
 
 // Roll seals the active segment of a hosted log.

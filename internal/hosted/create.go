@@ -28,7 +28,7 @@ func (ls *Logs) create(ctx context.Context, p ids.Partition, firstAppend func(*L
 	}
 	if before.Live() {
 		return nil, errkind.Precondition.Errorf("%s is hosted by sidecar %.40q, or by a disk that this one "+
-			"no longer has; `tiercel adopt` takes it over, and gives up its records that were never tiered",
+			"no longer has; `tiercel adopt` takes it over, and gives up its records that the store lacks",
 			p, before.Owner)
 	}
 	if before.HasDeleted(p.TopicID) {

@@ -1,6 +1,7 @@
 package hosted
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -19,6 +20,8 @@ type disk interface {
 	Delete(localog.Partition) error
 	open(localog.Partition) (localLog, error)
 	create(localog.Partition, localog.Origin) (localLog, error)
+	// read finds the batches from the one that holds an offset on: at least one, and all from one segment.
+	read(local localLog, offset, maxBytes int64) (batchRange, error)
 	// keepFiles keeps the files of a log that is about to be replaced or removed.
 	keepFiles(localog.Partition) error
 }
@@ -54,6 +57,11 @@ func (d logDirs) open(p localog.Partition) (localLog, error) { return d.Log(p) }
 
 func (d logDirs) create(p localog.Partition, origin localog.Origin) (localLog, error) {
 	return d.Create(p, origin)
+}
+
+// roomiest returns the log directory with the most free space.
+func (d logDirs) roomiest() string {
+	return slices.MaxFunc(d.Describe(), func(a, b localog.DirInfo) int { return cmp.Compare(a.FreeBytes, b.FreeBytes) }).Path
 }
 
 // keepFiles uses the name that Kafka gives a directory which it no longer serves.

@@ -34,11 +34,17 @@ type Log struct {
 	failure atomic.Pointer[error]
 	// checkedOnce is true once this process has compared the claim with the bucket.
 	checkedOnce atomic.Bool
+	// suspect is true if a listing of the topic's states has shown that the log needs a check of its own.
+	suspect atomic.Bool
+	// endAtOpen is where the log ended when this process opened it. scannedEnd belongs to the scan of states.
+	endAtOpen, scannedEnd int64
+	tail                  logTail
 
 	// The log's lock guards the rest.
 
-	// agreed is true while the claim is known to match the bucket.
-	agreed bool
+	// agreed is true while the claim is known to match the bucket. agreedAt is what Logs.doubts was just before.
+	agreed   bool
+	agreedAt int64
 	// checkedEnd and checkedAt are the end offset and the time of the last check.
 	checkedEnd int64
 	checkedAt  time.Time
@@ -61,6 +67,12 @@ func (ls *Logs) newLog(local localLog) *Log {
 	} else if l.Partition.TopicID.IsZero() {
 		l.Partition.TopicID = ids.NewID()
 	}
+	l.endAtOpen, l.tail.hides = local.Offsets().End, waitsForBucket(l.settings())
+	if c.State != nil {
+		l.tail.stored = c.State.End()
+		l.tail.visible = max(c.State.End(), min(c.Stored, l.endAtOpen))
+		l.tail.arrive(l.endAtOpen, ls.Tail.Now(), 0)
+	}
 	l.tiering = background.NewPass(ls.work, l.pass, l.report)
 	l.watching = background.NewPass(ls.work, l.watch, func(err error) {
 		if err != nil {
@@ -76,8 +88,16 @@ func (l *Log) View() catalog.View { return catalog.HostedView(l.Partition, l.sta
 // Identity returns the ID of the log's Topic, or its own topic id while that is not known.
 func (l *Log) Identity() ids.ID { return cmp.Or(l.state().Identity, l.Partition.TopicID) }
 
-// Offsets returns the log's offsets across both tiers.
-func (l *Log) Offsets() localog.Offsets { return l.claim.Load().Offsets(l.local.Offsets()) }
+// Offsets returns the log's offsets across both tiers. Readers stop at the high watermark.
+func (l *Log) Offsets() localog.Offsets {
+	offsets, t := l.claim.Load().Offsets(l.local.Offsets()), &l.tail
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.hides {
+		offsets.HighWatermark = min(offsets.End, max(t.visible, offsets.LocalStart))
+	}
+	return offsets
+}
 
 // state is the last state known to be ours, or nil.
 func (l *Log) state() *logstate.State { return l.claim.Load().State }

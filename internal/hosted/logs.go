@@ -19,6 +19,8 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/tiercel/tiercel/internal/background"
 	"github.com/tiercel/tiercel/internal/config"
@@ -28,6 +30,7 @@ import (
 	"github.com/tiercel/tiercel/internal/producers"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/tail"
 	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog"
 )
@@ -39,6 +42,9 @@ type Options struct {
 	// SidecarID lasts as long as the altered settings do.
 	SidecarID string
 	Log       *slog.Logger
+	// Tail says where and how tails are stored. Groups may be nil.
+	Tail   tail.Options
+	Groups GroupOffsets
 }
 
 // Logs is the set of hosted logs.
@@ -52,6 +58,15 @@ type Logs struct {
 	census    producers.Census
 	deletions deletions
 
+	// journal is the id of this sidecar's own journal.
+	journal ids.ID
+	// shippers is replaced, never changed, and only under mu.
+	shippers      atomic.Pointer[[]*shipper]
+	pieceBytes    int64
+	groupsChecked atomic.Bool
+	scanning      *background.Pass
+	scan          stateScan
+
 	// The model test replaces these four, to choose the order of steps and to fail them.
 	disk   disk
 	files  vfs.FS
@@ -64,10 +79,22 @@ type Logs struct {
 }
 
 func newLogs(options Options) *Logs {
-	return &Logs{
+	options.Tail = options.Tail.WithDefaults()
+	ls := &Logs{
 		Options: options, work: background.NewGroup(), slots: newSlots(options.Settings.Config().CopyThreads),
 		byName: map[ids.Partition]*Log{}, topics: map[string]knownTopic{},
+		journal: journalID(options.SidecarID), pieceBytes: pieceBytes,
 	}
+	ls.scanning = ls.newPass("checking the logs' states", ls.scanStates)
+	return ls
+}
+
+// journalID is the id of the journal of the sidecar with that name.
+func journalID(sidecar string) ids.ID {
+	if id, err := ids.ParseID(sidecar); err == nil {
+		return id
+	}
+	return ids.HashID([]byte(sidecar))
 }
 
 // Open recovers the logs in log.dirs. It makes no request to the store.
@@ -89,11 +116,15 @@ func Open(options Options) (_ *Logs, err error) {
 	if err != nil {
 		return nil, err
 	}
-	ls.catalog, ls.remote = options.Tier.Catalog, tier{options.Tier, options.Tier.Catalog, settings.BrokerID}
-	ls.disk, ls.files = logDirs{ls.manager, options.Log}, durable.Disk
+	dirs := logDirs{ls.manager, options.Log}
+	ls.catalog, ls.disk, ls.files = options.Tier.Catalog, dirs, durable.Disk
+	ls.remote = tier{options.Tier, options.Tier.Catalog, settings.BrokerID, options.Log, dirs.roomiest}
 	ls.lock = new(background.Locks[ids.Partition]).Lock
 	ls.recoverLogs()
 	options.Settings.OnChange(ls.applySettings)
+	if ls.Groups != nil {
+		ls.Groups.OnChange(ls.groupsChanged)
+	}
 	return ls, nil
 }
 
@@ -105,13 +136,23 @@ func (ls *Logs) recoverLogs() {
 				l.claim.Store(&claim{damage: err})
 			}
 			ls.add(l)
+			if state := l.state(); state != nil && !state.Journal.IsZero() {
+				ls.shipper(state.Journal)
+			}
 		}
 	}
 }
 
-// Close ends the background work, and syncs and closes every log.
+// Close ends the background work, ships the tails for up to shutdown.timeout.ms, and syncs and closes every log.
 func (ls *Logs) Close() error {
 	ls.work.Stop()
+	ctx, cancel := context.WithTimeout(context.Background(), max(ls.Settings.Config().ShutdownTimeout, time.Second))
+	defer cancel()
+	if !ls.catalog.ReadOnly() {
+		if err := ls.shipAll(ctx); err != nil {
+			ls.Log.Error("some records are on this disk only, until the sidecar is started again", "error", err)
+		}
+	}
 	return ls.manager.Close()
 }
 
@@ -119,6 +160,13 @@ func (ls *Logs) Close() error {
 func (ls *Logs) Kick() {
 	if len(ls.deletions.all()) > 0 && !ls.catalog.ReadOnly() {
 		ls.deletions.pass.Kick()
+	}
+	ls.checkGroups()
+	if shippers := ls.allShippers(); len(shippers) > 0 && !ls.catalog.ReadOnly() {
+		for _, s := range shippers {
+			s.refreshing.Kick()
+		}
+		ls.scanning.Kick()
 	}
 	for _, l := range ls.All() {
 		l.watching.Kick()

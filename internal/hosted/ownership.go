@@ -15,8 +15,8 @@ import (
 // idlePasses is how many passes a log that has not grown lets go by between checks.
 const idlePasses = 20
 
-// checkOwnership asks the bucket who owns the log: at start-up, after a write whose
-// outcome is unknown, after appends, and now and then. It also stores changed settings.
+// checkOwnership asks the bucket who owns the log: at start-up, and after a write whose outcome is unknown. Unless
+// a journal answers for the log, it also asks after appends, and now and then. It stores changed settings.
 func (l *Log) checkOwnership(ctx context.Context) error {
 	end, c := l.local.Offsets().End, l.claim.Load()
 	if l.agreed && c.Lost {
@@ -24,10 +24,14 @@ func (l *Log) checkOwnership(ctx context.Context) error {
 	}
 	interval := l.logs.Settings.Config().TaskInterval
 	due := !l.agreed || end != l.checkedEnd || time.Since(l.checkedAt)/idlePasses > interval
+	if c.State != nil && !c.State.Journal.IsZero() {
+		due = !l.agreed || l.suspect.Swap(false)
+	}
 	if due && l.agreed {
 		if err := l.logs.catalog.CheckState(ctx, l.Partition, c.State.Number); errors.Is(err, catalog.ErrConflict) {
 			l.agreed = false
 		} else if err != nil {
+			l.suspect.Store(true)
 			return err
 		}
 	}
@@ -37,7 +41,10 @@ func (l *Log) checkOwnership(ctx context.Context) error {
 	if due {
 		l.checkedEnd, l.checkedAt = end, time.Now()
 	}
-	return l.change(ctx, func(s logstate.State) logstate.State { return s })
+	if err := l.change(ctx, func(s logstate.State) logstate.State { return s }); err != nil {
+		return err
+	}
+	return l.join(ctx)
 }
 
 // reconcile makes the claim and the bucket agree, unless they are known to. The
@@ -47,6 +54,12 @@ func (l *Log) reconcile(ctx context.Context) error {
 	if l.agreed || c.damage != nil {
 		return c.damage
 	}
+	if c.State != nil && !c.State.Journal.IsZero() {
+		if _, err := l.logs.loadedShipper(ctx, c.State.Journal); err != nil {
+			return err
+		}
+	}
+	l.agreedAt = l.logs.doubts()
 	newest, err := l.logs.catalog.ReadState(ctx, l.Partition)
 	if errkind.DataLoss.Has(err) && c.Owning() && l.logs.catalog.CheckState(ctx, l.Partition, c.State.Number) == nil {
 		// The damaged state is our own, and the claim has a copy of it.
@@ -60,7 +73,15 @@ func (l *Log) reconcile(ctx context.Context) error {
 		l.stop() // No append is acknowledged after the snapshot by which the files are judged.
 	}
 	local := l.snapshot()
-	switch logstate.Judge(c.Claim, local, newest) {
+	verdict := logstate.Judge(c.Claim, local, newest)
+	if verdict != logstate.Accept {
+		l.tail.update(func() { l.tail.shipper = nil })
+	} else if outrun, err := l.outrun(ctx, newest); err != nil {
+		return err
+	} else if outrun {
+		verdict = logstate.Lose
+	}
+	switch verdict {
 	case logstate.Accept:
 		// A late write of ours may have filled a number that another owner had used and pruned
 		// since the listing. So a proposal counts only if a later listing has nothing newer.
@@ -99,13 +120,14 @@ func (l *Log) lose(newest *logstate.State) error {
 	}
 	c.Lost = true
 	l.claim.Store(&c) // in force even if the disk is full
+	l.tail.update(func() {})
 	err := l.saveClaim(c.Claim)
 	l.agreed = err == nil
 	return err
 }
 
 func (l *Log) lostError() error {
-	return errkind.Precondition.Errorf("another writer has taken over %s; its records here that were never tiered "+
+	return errkind.Precondition.Errorf("another writer has taken over %s; its records here that the store lacks "+
 		"stay in %q, and `tiercel adopt` takes it back", l.Partition, l.local.Dir())
 }
 

@@ -14,6 +14,10 @@ func (l *Log) pass(running context.Context) error {
 	if l.removed() || l.logs.catalog.ReadOnly() {
 		return nil
 	}
+	// An adoption may hold a lost log's lock for long, and waiting for it would take a slot from other logs.
+	if l.claim.Load().Lost && l.checkedOnce.Load() {
+		return l.withLock(ctx, l.checkOwnership)
+	}
 	return l.logs.slots.passes.run(ctx, func(ctx context.Context) error {
 		if err := l.withLock(ctx, l.checkOwnership); err != nil || l.gone() {
 			return err
@@ -35,7 +39,7 @@ func (l *Log) watch(ctx context.Context) error {
 	}
 	return l.logs.slots.checks.run(ctx, func(ctx context.Context) error {
 		_, err := l.local.RollIfDue()
-		return errors.Join(err, l.withLock(ctx, l.checkOwnership))
+		return errors.Join(err, l.withLock(ctx, l.checkOwnership), l.withLock(ctx, l.saveVisible))
 	})
 }
 

@@ -8,17 +8,23 @@ import (
 	"github.com/tiercel/tiercel/localog"
 )
 
-// Produced is a Kafka producer's batch that has been written, and is not yet acknowledged.
+// Produced is an append that has been written, and is not yet acknowledged.
 type Produced struct {
 	localog.Appended
 	log    *Log
 	synced func() error
+	// remote is true if the answer waits for the bucket.
+	remote bool
 }
 
 // Produce writes one batch to a partition of a hosted topic, unless it repeats one that its producer has
 // written. It creates no topic and adds no partition. Unless it fails, the caller must call Wait.
 func (ls *Logs) Produce(ctx context.Context, p ids.Partition, batch []byte, buffered bool) (Produced, error) {
 	l, err := ls.Claim(ctx, p)
+	var remote bool
+	if err == nil {
+		remote, err = ls.mustWait(ctx, p.Topic, buffered, false)
+	}
 	if err == nil {
 		err = l.checkRoom(len(batch))
 	}
@@ -26,7 +32,10 @@ func (ls *Logs) Produce(ctx context.Context, p ids.Partition, batch []byte, buff
 		return Produced{}, err
 	}
 	appended, synced, err := l.producers.Produce(batch, localog.AppendOptions{Buffered: buffered})
-	return Produced{appended, l, synced}, err
+	if err == nil {
+		l.noteAppend(appended.LastOffset+1, len(batch))
+	}
+	return Produced{appended, l, synced, remote}, err
 }
 
 // Claim returns the log of a partition of a hosted topic, after creating it if the partition has
@@ -41,9 +50,14 @@ func (ls *Logs) Claim(ctx context.Context, p ids.Partition) (*Log, error) {
 
 // Wait returns once the batch may be acknowledged, and gives the log's start offset. A repeated
 // batch waits as the first did. Batches that are waited for at the same time share a sync.
-func (p Produced) Wait(context.Context) (startOffset int64, _ error) {
+func (p Produced) Wait(ctx context.Context) (startOffset int64, _ error) {
 	if err := p.synced(); err != nil {
 		return 0, err
+	}
+	if p.remote {
+		if err := p.log.awaitStored(ctx, p.LastOffset+1); err != nil {
+			return 0, err
+		}
 	}
 	return p.log.Offsets().Start, p.log.checkNotRemoved()
 }

@@ -3,6 +3,7 @@ package hosted
 import (
 	"context"
 	"io"
+	"log/slog"
 	"os"
 	"slices"
 	"sync/atomic"
@@ -36,18 +37,22 @@ type remoteSegments interface {
 	upload(context.Context, ids.SegmentID, localog.SegmentInfo, logstate.Summary) error
 	// verifySource reads a local segment whole, and fails if upload would find it damaged.
 	verifySource(context.Context, localog.SegmentInfo) error
+	storeRecovered(context.Context, ids.Partition, logstate.State, func(io.Writer) (int64, error)) (int64, error)
+	producersAt(context.Context, ids.Partition, logstate.State) (snapshot []byte, _ error)
 }
 
 // tier is the real remote tier.
 type tier struct {
 	*remote.Tier
 	*catalog.Catalog
-	brokerID int32
+	brokerID    int32
+	log         *slog.Logger
+	roomiestDir func() string
 }
 
 func (t tier) down() bool { return t.Status().Err != nil }
 
-func (t tier) upload(ctx context.Context, id ids.SegmentID, local localog.SegmentInfo, want logstate.Summary) error {
+func (t tier) describe(id ids.SegmentID, want logstate.Summary) *pb.RemoteLogSegmentMetadata {
 	m := &pb.RemoteLogSegmentMetadata{
 		RemoteLogSegmentId: id.Proto(), StartOffset: want.BaseOffset, EndOffset: want.NextOffset - 1,
 		SegmentSizeInBytes: want.Size, BrokerId: t.brokerID, SegmentLeaderEpochs: map[int32]int64{},
@@ -55,6 +60,11 @@ func (t tier) upload(ctx context.Context, id ids.SegmentID, local localog.Segmen
 	for _, e := range want.Epochs {
 		m.SegmentLeaderEpochs[e.Epoch] = e.Offset
 	}
+	return m
+}
+
+func (t tier) upload(ctx context.Context, id ids.SegmentID, local localog.SegmentInfo, want logstate.Summary) error {
+	m := t.describe(id, want)
 	var src *segment.Source
 	if local.Size == 0 {
 		// Its records were all cut out. Leaving it out would look like a lost segment.

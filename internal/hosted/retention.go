@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"iter"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
@@ -64,6 +66,10 @@ func (l *Log) extents(ctx context.Context) iter.Seq2[logstate.Extent, error] {
 			}
 			m := place.Metadata
 			e := logstate.Extent{NextOffset: m.EndOffset + 1, Size: m.SegmentSizeInBytes, TimestampMs: m.MaxTimestampMs}
+			// A former owner's late copy may go on past the offset at which its log was adopted.
+			if epoch, _ := v.History.At(m.EndOffset); epoch > slices.Max(slices.Collect(maps.Keys(m.SegmentLeaderEpochs))) {
+				e.NextOffset = place.Until
+			}
 			if e.TimestampMs < 0 {
 				e.TimestampMs = m.EventTimestampMs
 			}

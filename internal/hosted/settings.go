@@ -35,6 +35,7 @@ func (l *Log) applySettings() {
 	if err := l.local.SetConfig(l.logs.localConfig(l.Partition.Topic)); err != nil && l.local.Err() == nil {
 		l.report(err)
 	}
+	l.applyTailSettings()
 }
 
 // recoverSettings is for a new data.dir: the altered settings were lost with the old one.
@@ -79,9 +80,13 @@ func (ls *Logs) hostsOthers(p ids.Partition, ifDamaged bool) bool {
 func (ls *Logs) importSettings(p ids.Partition, state *logstate.State, hostsOthers bool) error {
 	own, wanted := ls.Settings.Overrides(p.Topic), map[string]string{}
 	if !hostsOthers {
-		maps.Copy(wanted, state.Overrides)
+		wanted = state.Settings()
 	}
 	maps.Copy(wanted, retentionOf(ls.Settings.Topic(p.Topic)).ShorterThan(state.Retention))
+	// Producers that were promised the bucket keep that promise, also if it came from the former owner's default.
+	if state.RemoteAck && !ls.Settings.Topic(p.Topic).RemoteTailAck {
+		wanted["remote.tail.ack"] = "true"
+	}
 	maps.DeleteFunc(wanted, func(key, _ string) bool { _, set := own[key]; return set })
 	if len(wanted) == 0 {
 		return nil

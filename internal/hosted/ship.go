@@ -20,6 +20,9 @@ func (l *Log) ship(ctx context.Context) error {
 		if !l.state().Lacks(segment) {
 			continue
 		}
+		if err := l.announce(ctx, segment.NextOffset); err != nil {
+			return err
+		}
 		// A failure does not matter if the segment's records were deleted meanwhile.
 		if err := l.copy(ctx, segment); err != nil && segment.NextOffset > l.state().StartOffset {
 			return err

@@ -1,6 +1,7 @@
 package hosted
 
 import (
+	"cmp"
 	"errors"
 	"time"
 
@@ -17,6 +18,10 @@ type Status struct {
 	// The lag is the sealed segments that are still to be copied.
 	LagSegments, LagBytes int64
 	Lag                   time.Duration
+	// The bucket has the records before StoredEnd, in segments or in the tail.
+	StoredEnd int64
+	// TailAge is the age of the oldest record that is on this disk only, and Overdue how far that is past its bound.
+	TailAge, Overdue time.Duration
 	// Err is why the log is offline, lost to another owner, or behind.
 	Err error
 }
@@ -33,7 +38,22 @@ func (l *Log) Status() Status {
 	if c.State != nil {
 		s.Identity = c.State.Identity
 	}
-	tiered := l.settings().RemoteStorageEnable
+	settings, t := l.settings(), &l.tail
+	tiered := settings.RemoteStorageEnable
+	t.mu.Lock()
+	if s.StoredEnd = t.stored; len(t.arrivals) > 0 && c.Owning() {
+		s.TailAge = max(l.logs.Tail.Now().Sub(t.arrivals[0].at), time.Millisecond)
+		s.Err = cmp.Or(s.Err, t.failure)
+	}
+	t.mu.Unlock()
+	if tailInterval(settings) >= 0 {
+		settings.RemoteTailAck = false
+		bound := tailInterval(settings)
+		if bound < 0 {
+			bound = defaultTailInterval
+		}
+		s.Overdue = max(s.TailAge-bound, 0)
+	}
 	for _, segment := range l.segments() {
 		s.LocalBytes += segment.Size
 		if tiered && segment.Sealed && (c.State == nil || c.State.Lacks(segment)) {
@@ -43,4 +63,13 @@ func (l *Log) Status() Status {
 		}
 	}
 	return s
+}
+
+// TailErr returns why the journal cannot be written, checked or trimmed, or nil.
+func (ls *Logs) TailErr() error {
+	var errs []error
+	for _, s := range ls.allShippers() {
+		errs = append(errs, s.writing.Err(), s.piecing.Err(), s.refreshing.Err(), s.tidying.Err())
+	}
+	return cmp.Or(append(errs, ls.scanning.Err())...)
 }

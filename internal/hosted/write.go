@@ -47,8 +47,12 @@ func (l *Log) change(ctx context.Context, edit edit) (err error) {
 }
 
 func (l *Log) withSettings(s logstate.State) logstate.State {
-	s.Owner, s.Overrides = l.logs.SidecarID, l.logs.Settings.Overrides(l.Partition.Topic)
-	s.Retention = retentionOf(l.settings())
+	settings := l.settings()
+	s = s.WithSettings(l.logs.Settings.Overrides(l.Partition.Topic))
+	s.Owner, s.Retention, s.RemoteAck = l.logs.SidecarID, retentionOf(settings), waitsForBucket(settings)
+	if s.Journal.IsZero() && (tailInterval(settings) >= 0 || settings.RemoteStorageEnable && l.tail.asked.Load()) {
+		s.Journal = l.logs.journal
+	}
 	return s
 }
 
@@ -67,7 +71,7 @@ func (l *Log) write(ctx context.Context, next logstate.State) error {
 			return err
 		}
 	}
-	l.proposal, l.agreed = next, false
+	l.proposal, l.agreed, l.agreedAt = next, false, l.logs.doubts()
 	if err := l.logs.catalog.WriteState(ctx, l.Partition, &next); errors.Is(err, catalog.ErrConflict) {
 		return errkind.Unavailable.Errorf("%s: %w", l.Partition, err)
 	} else if err != nil {
@@ -93,6 +97,15 @@ func (l *Log) accept(state *logstate.State) error {
 		return err
 	}
 	l.agreed = true
+	t := &l.tail
+	t.update(func() {
+		if t.stored = max(t.stored, state.End()); t.stored >= l.local.Offsets().End {
+			t.failure = nil
+		}
+	})
+	if s := l.joined(); s != nil {
+		s.schedule(l)
+	}
 	return nil
 }
 
@@ -106,7 +119,7 @@ func (l *Log) resolveConflict(ctx context.Context, err error) error {
 		return err
 	}
 	if l.gone() {
-		return errkind.Precondition.Errorf("another sidecar has just become the owner of %s", l.Partition)
+		return errkind.Precondition.Errorf("%w of %s", errRaced, l.Partition)
 	}
 	return nil
 }

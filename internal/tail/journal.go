@@ -89,6 +89,7 @@ type Journal struct {
 	newest *entry
 	// othersWrote counts the times that another process's entry has become the newest.
 	othersWrote int64
+	fences      int64
 	// oldestPiece has, for each log with pieces, the lowest offset at which one ends.
 	oldestPiece  map[Log]int64
 	piecesListed bool
@@ -241,6 +242,7 @@ func (j *Journal) add(e *entry, newestBefore int64) {
 	}
 	for _, log := range e.Fenced {
 		j.fenced[log] = true
+		j.fences++
 	}
 	// A fence below an entry may lie in a trimmed number, where a late delete could still remove it.
 	if len(e.Fenced) > 0 && e.number > newestBefore && e.number > j.newest.number {
@@ -281,6 +283,13 @@ func (j *Journal) OthersWrote() int64 {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.othersWrote
+}
+
+// News rises when OthersWrote does, and when a fence is found.
+func (j *Journal) News() int64 {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.othersWrote + j.fences
 }
 
 // Fenced reports whether an adoption has taken a log.

@@ -31,6 +31,8 @@ type Claim struct {
 	DeletedBefore int64 `json:"deleted_before,omitempty"`
 	// DeleteEnd is where the log ended when it was last asked to be deleted.
 	DeleteEnd int64 `json:"delete_end,omitempty"`
+	// Stored is an offset before which the bucket has had every record, so that readers may see those.
+	Stored int64 `json:"stored,omitempty"`
 	// Joined is true once State's Identity has been checked against the topic's record.
 	Joined bool `json:"joined,omitempty"`
 }

@@ -18,6 +18,14 @@ func (s State) SegmentID(name ids.Partition, baseOffset int64) ids.SegmentID {
 	return ids.SegmentID{Partition: name, ID: ids.HashID(seed)}
 }
 
+// RecoveredSegmentID is for a segment that an adopter makes of the tail. It follows from the
+// content, so it collides neither with the former owner's copy nor with another adopter's.
+func (s State) RecoveredSegmentID(name ids.Partition, baseOffset, nextOffset int64, snapshot []byte) ids.SegmentID {
+	name.TopicID = s.TopicID
+	seed := fmt.Appendf(nil, "recovered %s %d %d %d %d ", s.TopicID, name.Number, s.Epoch(), baseOffset, nextOffset)
+	return ids.SegmentID{Partition: name, ID: ids.HashID(append(seed, snapshot...))}
+}
+
 // Lacks reports whether a local segment has offsets that are neither tiered nor deleted.
 func (s State) Lacks(segment localog.SegmentInfo) bool { return segment.NextOffset > s.End() }
 

@@ -8,8 +8,11 @@
 package logstate
 
 import (
+	"maps"
+	"math"
 	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/tiercel/tiercel/internal/ids"
 )
@@ -34,6 +37,13 @@ type State struct {
 	StartOffset         int64             `json:"start_offset"`
 	HighestTieredOffset int64             `json:"highest_tiered_offset"`
 	Overrides           map[string]string `json:"overrides,omitempty"`
+	// TailOverrides are the settings of the tail. Earlier releases would refuse them among the Overrides.
+	TailOverrides map[string]string `json:"tail_overrides,omitempty"`
+	// Journal names the journal that may hold the log's tail, and that an adopter must fence.
+	// Once set, it stays for as long as the epoch lasts.
+	Journal ids.ID `json:"journal,omitzero"`
+	// RemoteAck is true while the log has remote.tail.ack, from whatever setting.
+	RemoteAck bool `json:"remote_ack,omitempty"`
 	// Retention is the total retention that was in force, from whatever setting.
 	Retention Retention `json:"retention"`
 	// Deleted lists the TopicID of the latest logs of this name that were deleted.
@@ -54,6 +64,41 @@ func (s State) End() int64 { return max(s.HighestTieredOffset+1, s.StartOffset) 
 
 // Epoch is the owner's leader epoch.
 func (s State) Epoch() int32 { return s.Epochs[len(s.Epochs)-1].Epoch }
+
+// WithSettings records a topic's altered settings.
+func (s State) WithSettings(altered map[string]string) State {
+	s.Overrides, s.TailOverrides = maps.Clone(altered), nil
+	for key, value := range altered {
+		if strings.HasPrefix(key, "remote.tail.") {
+			if s.TailOverrides == nil {
+				s.TailOverrides = map[string]string{}
+			}
+			s.TailOverrides[key] = value
+			delete(s.Overrides, key)
+		}
+	}
+	return s
+}
+
+// Settings returns the topic's altered settings.
+func (s State) Settings() map[string]string {
+	all := map[string]string{}
+	maps.Copy(all, s.Overrides)
+	maps.Copy(all, s.TailOverrides)
+	return all
+}
+
+// TailFloor returns the offset before which the tail that an owner wrote in one epoch is no longer
+// needed. A fence alone frees nothing: the adopter may not have read the tail yet. s may be nil.
+func (s *State) TailFloor(topicID ids.ID, epoch int32) int64 {
+	switch {
+	case s == nil, s.Live() && s.TopicID == topicID && s.Epoch() < epoch:
+		return 0
+	case !s.Live(), s.TopicID != topicID, s.Epoch() > epoch:
+		return math.MaxInt64
+	}
+	return s.End()
+}
 
 // Equal reports whether two states say the same.
 func (s State) Equal(other State) bool {
@@ -100,7 +145,7 @@ func (s State) StartingAt(start int64, local Local) State {
 // AdoptedAt starts a new owner's epoch at end, and gives up all records from there on.
 func (s State) AdoptedAt(end int64) State {
 	s.Epochs = append(s.Epochs.Until(end), ids.EpochStart{Epoch: s.Epoch() + 1, Offset: end})
-	s.HighestTieredOffset = end - 1
+	s.HighestTieredOffset, s.Journal = end-1, ids.ID{}
 	return s
 }
 

@@ -11,8 +11,9 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
-// StateFormat is that of a hosted log's state.
-var StateFormat = envelope.Format{Name: "hosted log state", Version: 1, MaxBytes: 8 << 20}
+// StateFormat is that of a hosted log's state. Only a log with remote.tail.ack is written in version 2,
+// which differs in nothing else. That keeps a release which knows no tail from adopting it.
+var StateFormat = envelope.Format{Name: "hosted log state", Version: 2, MaxBytes: 8 << 20}
 
 // LogState is what the bucket knows of a hosted log.
 type LogState = logstate.State
@@ -55,7 +56,11 @@ func (c *Catalog) CheckState(ctx context.Context, name ids.Partition, number int
 // ReadState tells whether it was written.
 func (c *Catalog) WriteState(ctx context.Context, name ids.Partition, state *LogState) error {
 	defer c.directory.Load().noteState(name, state)
-	return c.add(ctx, statesOf(name), state.Number, StateFormat, state)
+	format := StateFormat
+	if !state.RemoteAck {
+		format.Version = 1
+	}
+	return c.add(ctx, statesOf(name), state.Number, format, state)
 }
 
 // reap has a background pass delete what is left of the logs that a state lists as deleted.
