@@ -68,6 +68,9 @@ func printStatus(w io.Writer, s *pb.GetStatusResponse, copyQuota string, now tim
 	table.row("Sidecar", s.SidecarId+", version "+s.Version)
 	table.row("Store", describeStore(s.Store))
 	table.row("Tiering", describeTiering(s, copyQuota))
+	if text := describeTail(s); text != "" {
+		table.row("Tail", text)
+	}
 	table.row("View", describeView(s.Store))
 	if s.KafkaListener != nil {
 		table.row("Kafka", describeListener(s.KafkaListener, now))
@@ -135,6 +138,32 @@ func describeStore(s *pb.StoreStatus) string {
 	add(s.GetAvailable() && !s.GetReadOnly() && !s.GetConditionalWrites(), "no conditional writes")
 	add(s.GetIsDefault(), "the default store, which shares the local disk")
 	return fmt.Sprintf("%s (%s)", s.GetUrl(), strings.Join(facts, "; "))
+}
+
+// describeTail says what the loss of the disk would cost now. It is empty if no log is hosted here.
+func describeTail(s *pb.GetStatusResponse) (text string) {
+	var oldest, overdue *pb.PartitionStatus
+	for _, p := range s.Partitions {
+		if p.StoredEndOffset != nil && (oldest == nil || p.TailAgeMs > oldest.TailAgeMs) {
+			oldest = p
+		}
+		if p.TailOverdueMs > overdue.GetTailOverdueMs() {
+			overdue = p
+		}
+	}
+	if oldest.GetTailAgeMs() > 0 {
+		text = fmt.Sprintf("the oldest record that is on this disk only is %s old, in %s",
+			humanDuration(oldest.TailAgeMs), partitionName(oldest.Topic, oldest.Partition))
+	} else if oldest != nil {
+		text = "the store has every record"
+	}
+	if overdue != nil {
+		text += fmt.Sprintf("; %s is OVERDUE by %s", partitionName(overdue.Topic, overdue.Partition), humanDuration(overdue.TailOverdueMs))
+	}
+	if s.TailError != "" {
+		text = strings.TrimPrefix(text+"; the journal FAILS: "+s.TailError, "; ")
+	}
+	return text
 }
 
 // describeView says how old the sidecar's knowledge of the store is.

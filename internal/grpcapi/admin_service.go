@@ -145,12 +145,3 @@ func localSegments(segments []localog.SegmentInfo) (described []*pb.LocalSegment
 	}
 	return described
 }
-
-func (s adminService) AdoptLog(ctx context.Context, request *pb.AdoptLogRequest) (*pb.AdoptLogResponse, error) {
-	p, err := parsePartition(request)
-	if err != nil {
-		return nil, err
-	}
-	offsets, err := s.Logs.Adopt(ctx, p)
-	return &pb.AdoptLogResponse{LogStartOffset: offsets.Start, LogEndOffset: offsets.End}, err
-}

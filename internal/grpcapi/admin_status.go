@@ -38,13 +38,14 @@ func (s adminService) GetStatus(ctx context.Context, request *pb.GetStatusReques
 	if !tier.ViewTime.IsZero() {
 		reply.Store.ViewAgeMs = new(time.Since(tier.ViewTime).Milliseconds())
 	}
+	reply.TailError = errorText(s.Logs.TailErr())
 	visible := readable(ctx)
 	reply.KafkaListener = s.kafkaStatus(visible(""))
 	// These errors can name any topic, so only a client that may read every topic sees them.
 	if visible("") {
 		reply.UnattributedError = errorText(s.Tier.Failure(ids.Partition{}))
 	} else {
-		for _, text := range []*string{&reply.Store.Error, &reply.Store.RefreshError} {
+		for _, text := range []*string{&reply.Store.Error, &reply.Store.RefreshError, &reply.TailError} {
 			if *text != "" {
 				*text = hiddenCause
 			}
@@ -119,6 +120,8 @@ func (s adminService) partitionStatus(p knownPartition) *pb.PartitionStatus {
 		local := p.log.Status()
 		status.LogStartOffset, status.LocalLogStartOffset, status.LogEndOffset = &local.Start, &local.LocalStart, &local.End
 		status.LocalBytes, status.LagBytes, status.LagSegments, status.LagMs = local.LocalBytes, local.LagBytes, local.LagSegments, local.Lag.Milliseconds()
+		status.StoredEndOffset, status.TailAgeMs = &local.StoredEnd, local.TailAge.Milliseconds()
+		status.TailOverdueMs = local.Overdue.Milliseconds()
 		if !local.Identity.IsZero() {
 			status.TopicIdentity = local.Identity.String()
 		}

@@ -26,7 +26,8 @@ func (s logService) Append(ctx context.Context, request *pb.AppendRequest) (*pb.
 		return nil, errkind.Invalid.Errorf("give either batches or records")
 	}
 	if _, known := pb.Durability_name[int32(request.Durability)]; !known {
-		return nil, errkind.Invalid.Errorf("durability %d: want DURABILITY_SYNCED or DURABILITY_BUFFERED", request.Durability)
+		return nil, errkind.Invalid.Errorf("durability %d: want DURABILITY_SYNCED, DURABILITY_BUFFERED or DURABILITY_REMOTE",
+			request.Durability)
 	}
 	if request.GetExpectedBaseOffset() < 0 {
 		return nil, errkind.Invalid.Errorf("expected_base_offset %d: want 0 or more", request.GetExpectedBaseOffset())
@@ -35,11 +36,17 @@ func (s logService) Append(ctx context.Context, request *pb.AppendRequest) (*pb.
 	if err != nil {
 		return nil, err
 	}
-	appended, err := s.Logs.Append(ctx, p, batches, localog.AppendOptions{
+	appended, err := s.Logs.BeginAppend(ctx, p, batches, localog.AppendOptions{
 		Buffered:           request.Durability == pb.Durability_DURABILITY_BUFFERED,
 		ExpectedBaseOffset: request.ExpectedBaseOffset,
 		TrustRecords:       call.records != nil,
-	})
+	}, request.Durability == pb.Durability_DURABILITY_REMOTE)
+	if err != nil {
+		return nil, err
+	}
+	// Appends that wait for a slow store must not keep the memory from other logs.
+	call.end()
+	_, err = appended.Wait(ctx)
 	return &pb.AppendResponse{BaseOffset: appended.BaseOffset, LastOffset: appended.LastOffset}, err
 }
 

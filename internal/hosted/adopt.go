@@ -126,8 +126,9 @@ func (a *adopter) attempt(ctx context.Context, open []*adoption, attempt int) {
 		open = slices.DeleteFunc(open, func(one *adoption) bool { return one.Err != nil || one.log != nil })
 	}
 	inParallel := func(step func(*adoption) error) {
-		_ = a.Tail.InParallel(len(open), func(i int) error {
-			open[i].Err = errkind.Catch(func() error { return step(open[i]) })
+		_ = a.tails.InParallel(len(open), func(i int) error {
+			open[i].Err = errkind.Internal.Errorf("the adoption has panicked")
+			open[i].Err = step(open[i])
 			return nil
 		})
 		settle()

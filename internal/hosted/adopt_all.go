@@ -60,7 +60,7 @@ func (ls *Logs) choose(ctx context.Context, wanted Selection) (chosen []ids.Part
 		}
 	}
 	states, unusable := make([]*logstate.State, len(names)), make([]bool, len(names))
-	err = ls.Tail.InParallel(len(names), func(i int) (err error) {
+	err = ls.tails.InParallel(len(names), func(i int) (err error) {
 		states[i], err = ls.catalog.ReadState(ctx, names[i])
 		if unusable[i] = catalog.Unusable(err); unusable[i] {
 			return nil

@@ -18,7 +18,7 @@ import (
 // journalOf is not the shipper's view, even of this sidecar's own journal: the shipper must meet the fence as any owner does.
 func (a *adopter) journalOf(id ids.ID) *tail.Reader {
 	if a.journals[id] == nil {
-		a.journals[id] = tail.Open(id, a.Tail).NewReader()
+		a.journals[id] = tail.Open(id, a.tails).NewReader()
 	}
 	return a.journals[id]
 }

@@ -3,6 +3,7 @@ package hosted
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
@@ -52,6 +53,10 @@ func (ls *Logs) BeginAppend(
 	}
 	if err == nil && l != nil {
 		err = write(l)
+	}
+	// A caller that repeats an append takes a mismatch to mean that its first attempt has succeeded.
+	if l != nil && errors.Is(err, localog.ErrOffsetMismatch) && (written.remote || waitsForBucket(l.settings())) {
+		err = cmp.Or(l.awaitAllStored(ctx), err)
 	}
 	if err != nil {
 		return Produced{}, err

@@ -71,7 +71,7 @@ func (ls *Logs) newLog(local localLog) *Log {
 	if c.State != nil {
 		l.tail.stored = c.State.End()
 		l.tail.visible = max(c.State.End(), min(c.Stored, l.endAtOpen))
-		l.tail.arrive(l.endAtOpen, ls.Tail.Now(), 0)
+		l.tail.arrive(l.endAtOpen, ls.tails.Now(), 0)
 	}
 	l.tiering = background.NewPass(ls.work, l.pass, l.report)
 	l.watching = background.NewPass(ls.work, l.watch, func(err error) {

@@ -30,6 +30,7 @@ import (
 	"github.com/tiercel/tiercel/internal/producers"
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/tail"
 	"github.com/tiercel/tiercel/internal/vfs"
 	"github.com/tiercel/tiercel/localog"
@@ -42,8 +43,7 @@ type Options struct {
 	// SidecarID lasts as long as the altered settings do.
 	SidecarID string
 	Log       *slog.Logger
-	// Tail says where and how tails are stored. Groups may be nil.
-	Tail   tail.Options
+	// Groups may be nil.
 	Groups GroupOffsets
 }
 
@@ -60,6 +60,7 @@ type Logs struct {
 
 	// journal is the id of this sidecar's own journal.
 	journal ids.ID
+	tails   tail.Options
 	// shippers is replaced, never changed, and only under mu.
 	shippers      atomic.Pointer[[]*shipper]
 	pieceBytes    int64
@@ -78,12 +79,11 @@ type Logs struct {
 	topics map[string]knownTopic
 }
 
-func newLogs(options Options) *Logs {
-	options.Tail = options.Tail.WithDefaults()
+func newLogs(options Options, tails tail.Options) *Logs {
 	ls := &Logs{
 		Options: options, work: background.NewGroup(), slots: newSlots(options.Settings.Config().CopyThreads),
 		byName: map[ids.Partition]*Log{}, topics: map[string]knownTopic{},
-		journal: journalID(options.SidecarID), pieceBytes: pieceBytes,
+		journal: journalID(options.SidecarID), pieceBytes: pieceBytes, tails: tails.WithDefaults(),
 	}
 	ls.scanning = ls.newPass("checking the logs' states", ls.scanStates)
 	return ls
@@ -99,7 +99,10 @@ func journalID(sidecar string) ids.ID {
 
 // Open recovers the logs in log.dirs. It makes no request to the store.
 func Open(options Options) (_ *Logs, err error) {
-	ls, settings := newLogs(options), options.Settings.Config()
+	up, settings := options.Tier.Uploader(), options.Settings.Config()
+	ls := newLogs(options, tail.Options{
+		Bucket: up.Bucket, Keyring: up.Keyring, Encrypt: up.Keyring != nil, Compress: up.Compression == segment.CompressionZstd,
+	})
 	if err := ls.openDeletions(); err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package hosted
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"io"
 	"log/slog"
@@ -17,6 +18,7 @@ import (
 	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/storeclient"
+	"github.com/tiercel/tiercel/internal/tail"
 	"github.com/tiercel/tiercel/localog"
 	"github.com/tiercel/tiercel/metadata"
 	"github.com/tiercel/tiercel/store"
@@ -61,7 +63,7 @@ func (b *modelBucket) request(format string, args ...any) error {
 func (b *modelBucket) create(apply func() error, format string, args ...any) error {
 	w := b.world
 	write := func() error {
-		b.changed, w.changed = true, true
+		b.noteChange()
 		return apply()
 	}
 	if w.pause(format, args...); !w.chance(2 * w.storeFailures) {
@@ -83,6 +85,11 @@ func (b *modelBucket) create(apply func() error, format string, args ...any) err
 	return errOutage
 }
 
+func (b *modelBucket) noteChange() {
+	b.changed, b.world.changed = true, true
+	clear(b.world.views)
+}
+
 func (b *modelBucket) landLateWrite() {
 	if len(b.late) > 0 {
 		i := b.world.random.IntN(len(b.late))
@@ -98,7 +105,10 @@ func (b *modelBucket) Put(_ context.Context, r store.PutRequest) error {
 	text, _ := io.ReadAll(r.Body)
 	state, what := new(logstate.State), any("")
 	number, err := strconv.Atoi(strings.Split(r.Key, "/")[2])
-	isState := err == nil
+	isState, isTail := err == nil, strings.HasPrefix(r.Key, tail.Prefix)
+	if isTail && len(text) > 16 {
+		what = string(text[max(bytes.Index(text, []byte(`"written_ms`)), 0) : len(text)-16])
+	}
 	if isState {
 		if err := catalog.StateFormat.Decode(r.Key, text, state); err != nil {
 			return err
@@ -107,10 +117,12 @@ func (b *modelBucket) Put(_ context.Context, r store.PutRequest) error {
 		what = []any{"live", state.Live(), "offsets", state.StartOffset, state.End(), "epochs", state.Epochs}
 	}
 	return b.create(func() error {
-		if b.objects[r.Key] != nil {
+		if b.objects[r.Key] != nil && r.IfAbsent {
 			return store.ErrExists
 		}
-		b.objects[r.Key] = text
+		if b.objects[r.Key] = text; isTail {
+			b.world.noteTailObject(r.Key, text)
+		}
 		if isState && (b.newest[number] == nil || state.Number > b.newest[number].Number) {
 			b.newest[number] = state
 		}
@@ -124,10 +136,22 @@ func (b *modelBucket) Get(_ context.Context, r store.GetRequest) (io.ReadCloser,
 	} else if b.objects[r.Key] == nil {
 		return nil, store.ErrNotFound
 	}
-	return io.NopCloser(bytes.NewReader(b.objects[r.Key])), nil
+	object := b.objects[r.Key]
+	end := cmp.Or(r.Offset+r.Length, int64(len(object)))
+	if end > int64(len(object)) {
+		return nil, store.ErrRange
+	}
+	return io.NopCloser(bytes.NewReader(object[r.Offset:end])), nil
 }
 
 func (b *modelBucket) Delete(_ context.Context, r store.DeleteRequest) error {
+	if strings.HasPrefix(r.Key, tail.Prefix) {
+		return b.create(func() error {
+			delete(b.objects, r.Key)
+			b.world.noteTailDelete(r.Key)
+			return nil
+		}, "delete %s", r.Key)
+	}
 	err := b.request("delete %s", r.Key)
 	if err == nil {
 		delete(b.objects, r.Key)
@@ -144,7 +168,7 @@ func (b *modelBucket) List(_ context.Context, r store.ListRequest) (listing stor
 		if dir, _, deeper := strings.Cut(rest, "/"); ok && deeper && r.Shallow {
 			listing.Prefixes = append(listing.Prefixes, r.Prefix+dir+"/")
 		} else if ok {
-			listing.Objects = append(listing.Objects, store.Object{Key: key})
+			listing.Objects = append(listing.Objects, store.Object{Key: key, Size: int64(len(b.objects[key]))})
 		}
 	}
 	listing.Prefixes = slices.Compact(listing.Prefixes)
@@ -185,7 +209,8 @@ func (b *modelBucket) holder(log ids.Partition, history ids.History, offset int6
 	for _, s := range b.segments {
 		stored, ok := s.Epochs.At(offset)
 		if s.id.Partition == log && ok && stored == epoch && offset < s.NextOffset &&
-			(found == nil || logstate.Supersedes(s.BaseOffset, found.BaseOffset)) {
+			(found == nil || logstate.Supersedes(s.BaseOffset, found.BaseOffset) ||
+				s.BaseOffset == found.BaseOffset && s.NextOffset > found.NextOffset) {
 			found = s
 		}
 	}
@@ -250,7 +275,8 @@ func (r modelRemote) Locate(_ context.Context, v catalog.View, offset int64) (ca
 	if s == nil || r.chance(r.storeFailures) {
 		return catalog.Place{}, errkind.DataLoss.Errorf("no segment holds offset %d", offset)
 	}
-	return catalog.Place{Segment: catalog.RecordOf(s.manifest()), ID: s.id, From: offset, Until: s.NextOffset}, nil
+	until := min(s.NextOffset, v.History.End(len(v.History.Until(offset))-1))
+	return catalog.Place{Segment: catalog.RecordOf(s.manifest()), ID: s.id, From: offset, Until: until}, nil
 }
 
 func (r modelRemote) Confirm(_ context.Context, id ids.SegmentID) (*segment.Manifest, error) {
@@ -305,7 +331,11 @@ func (r modelRemote) upload(
 	if err != nil {
 		return err
 	}
-	s := &modelSegment{id: id, Summary: want, records: slices.Clone(local.records)}
+	return r.store(&modelSegment{id: id, Summary: want, records: slices.Clone(local.records)})
+}
+
+func (r modelRemote) store(s *modelSegment) error {
+	id := s.id
 	return r.bucket.create(func() (err error) {
 		switch old := r.bucket.segment(id); {
 		case old != nil && !slices.Equal(old.records, s.records):
@@ -320,5 +350,5 @@ func (r modelRemote) upload(
 			r.bucket.objects[id.Dir()+segment.ManifestName], err = segment.Format.Encode(s.manifest())
 		}
 		return err
-	}, "copy segment %d to %d", want.BaseOffset, want.NextOffset)
+	}, "copy segment %d to %d", s.BaseOffset, s.NextOffset)
 }

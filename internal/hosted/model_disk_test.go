@@ -21,6 +21,7 @@ type modelDisk struct {
 	createdBy [modelPartitions]*task
 	kept      []*modelLog
 	created   int
+	commit    byte
 }
 
 func newModelDisk() *modelDisk {
@@ -190,8 +191,8 @@ func (l *modelLog) Segments() []localog.SegmentInfo {
 	return infos
 }
 
-func (l *modelLog) Append(value []byte, options localog.AppendOptions) (appended localog.Appended, _ error) {
-	return appended, l.change("append", int64(value[0]), func() {
+func (l *modelLog) Append(value []byte, options localog.AppendOptions) (appended localog.Appended, err error) {
+	err = l.change("append", int64(value[0]), func() {
 		log := nameOf(l.partition)
 		log.TopicID = l.topicID
 		r := record{place: place{log, l.active().next()}, value: value[0]}
@@ -202,7 +203,9 @@ func (l *modelLog) Append(value []byte, options localog.AppendOptions) (appended
 		if !options.Buffered {
 			l.synced = r.offset + 1
 		}
+		appended = localog.Appended{BaseOffset: r.offset, LastOffset: r.offset}
 	})
+	return appended, err
 }
 
 func (l *modelLog) Sync() error {

@@ -13,6 +13,7 @@ import (
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/tail"
 	"github.com/tiercel/tiercel/metadata"
 )
 
@@ -87,13 +88,16 @@ func (w *world) check() {
 			})
 		}
 	}
+	if w.withTail {
+		w.checkTails(w.bucket.changed)
+	}
 	if !w.changed {
 		return
 	}
 	w.changed = false
 	w.acknowledged = slices.DeleteFunc(w.acknowledged, w.deletedOrGivenUp)
 	for _, r := range w.acknowledged {
-		if !w.safe(r) {
+		if !w.safe(r) && !slices.Contains(w.promised, r) {
 			w.violate("acknowledged record %v is lost", r)
 		}
 	}
@@ -123,7 +127,8 @@ func (w *world) deletedOrGivenUp(r record) bool {
 			return true
 		}
 	}
-	return r.offset < w.deletedBefore[r.log]
+	fenced := w.fenced[tail.Log{Topic: r.log.Topic, TopicID: r.log.TopicID, Partition: r.log.Number, Epoch: r.epoch}]
+	return r.offset < w.deletedBefore[r.log] || fenced
 }
 
 // safe reports whether a record can be read from the bucket or from a sidecar that
@@ -260,6 +265,7 @@ func (w *world) onSomeDisk(segment *localSegment) bool {
 // checkProposal is called when a sidecar tries to write a state.
 func (w *world) checkProposal(name ids.Partition, state *logstate.State) {
 	name.TopicID = state.TopicID
+	w.checkGroupsFollow(state)
 	if state.StartOffset > w.deletedBefore[name] {
 		// Nobody has asked for this, so it must be retention.
 		end, limit := w.running.node.disk.logs[name.Number].Offsets().End, w.settings.Topic("t").RetentionBytes

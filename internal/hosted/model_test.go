@@ -27,6 +27,7 @@ import (
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/tail"
 	"github.com/tiercel/tiercel/internal/testenv/crashfs"
 	"github.com/tiercel/tiercel/localog"
 )
@@ -53,7 +54,7 @@ func TestModel(t *testing.T) {
 	}
 	happened := map[string]int{}
 	for seed := *modelSeed; seed < *modelSeed+*modelSchedules; seed++ {
-		w := newWorld(seed, variants, happened)
+		w := newWorld(seed, variants, happened, false)
 		// The real catalog syncs its metadata to the disk, which is too slow for every schedule.
 		if seed <= 60 || seed%200 == 0 {
 			w.openReader(t)
@@ -64,7 +65,7 @@ func TestModel(t *testing.T) {
 	}
 	// These seeds once lost a record, and lie beyond the usual run.
 	for _, seed := range []uint64{5508, 39280, 51729} {
-		w := newWorld(seed, variants, happened)
+		w := newWorld(seed, variants, happened, false)
 		w.run()
 		require.Empty(t, w.violation, "seed %d", seed)
 	}
@@ -94,6 +95,7 @@ type world struct {
 	running *task
 
 	ledger
+	tailLedger
 	trace    []traced
 	happened map[string]int
 }
@@ -122,19 +124,26 @@ type task struct {
 	stop  func()
 	// deleting is the name of the log that the task was asked to delete, if any.
 	deleting *ids.Partition
+	// sawGroups is true once an adoption has read a former owner's offsets.
+	sawGroups bool
 }
 
 var errKilled = errors.New("the process was killed")
 
-func newWorld(seed uint64, variants []*config.Live, happened map[string]int) *world {
+func newWorld(seed uint64, variants []*config.Live, happened map[string]int, withTail bool) *world {
 	r := rand.New(rand.NewPCG(seed, 0))
 	w := &world{
 		random: r, settings: variants[r.IntN(len(variants))], happened: happened, ledger: newLedger(),
 		storeFailures: []float64{0, 0.03, 0.12}[r.IntN(3)], fileFailures: []float64{0, 0, 0.02}[r.IntN(3)],
 		mayRestore: r.IntN(2) == 0, mayDamage: r.IntN(4) == 0,
 	}
+	w.tailLedger = tailLedger{
+		withTail: withTail, now: modelTime, fenced: map[tail.Log]bool{}, freed: map[string]bool{},
+		hasGroups: map[ids.ID]bool{}, views: map[ids.ID]*tail.Reader{},
+	}
 	w.bucket = newModelBucket(w)
 	w.catalog = newCatalog(w.bucket, nil)
+	_ = w.catalog.Ready(context.Background()) // The model's check cannot fail.
 	for i := range 2 + r.IntN(2) {
 		w.nodes = append(w.nodes, &node{name: string(rune('A' + i))})
 		w.boot(w.nodes[i], newModelDisk())
@@ -185,7 +194,10 @@ func (w *world) boot(n *node, d *modelDisk) {
 		}
 		return nil
 	})
-	ls := newLogs(Options{Settings: w.settings, SidecarID: d.sidecarID, Log: slog.New(slog.DiscardHandler)})
+	ls := newLogs(Options{Settings: w.settings, SidecarID: d.sidecarID, Log: slog.New(slog.DiscardHandler)}, w.tailOptions())
+	if w.withTail {
+		ls.Groups, ls.pieceBytes = modelGroups{d}, 3*modelBatchBytes
+	}
 	ls.work.Stop() // Passes run only as tasks.
 	locked := map[ids.Partition]bool{}
 	ls.catalog, ls.disk, ls.files, ls.remote = w.catalog, d, d.files, modelRemote{w}
@@ -236,7 +248,11 @@ func (w *world) advance(t *task, steps int) {
 
 func (w *world) run() {
 	defer w.close()
-	for i := 0; i < modelEvents && w.violation == ""; i++ {
+	events := modelEvents
+	if w.withTail {
+		events *= 2
+	}
+	for i := 0; i < events && w.violation == ""; i++ {
 		t := w.event()
 		if t != nil && w.chance(0.7) {
 			w.advance(t, 200)
@@ -271,6 +287,11 @@ func (w *world) event() *task {
 	// A backup is at its most dangerous while a write is unresolved.
 	if w.mayRestore && l != nil && !l.claim.Load().Proposed.IsZero() && w.chance(0.3) {
 		w.backUp(n)
+	}
+	if w.withTail {
+		if t, chosen := w.tailEvent(n, anyNode, p); chosen {
+			return t
+		}
 	}
 	switch pick := w.random.IntN(100); {
 	case pick < 26:
@@ -355,6 +376,9 @@ func (w *world) append(n *node, p ids.Partition, buffered bool) *task {
 		_, err := n.logs.Append(ctx, p, []byte{value}, localog.AppendOptions{Buffered: buffered})
 		if err == nil && !buffered {
 			w.acknowledge(n, w.written[value])
+			if waitsForBucket(w.settings.Topic(p.Topic)) {
+				w.promise(w.written[value])
+			}
 		}
 		return err
 	})
@@ -390,7 +414,7 @@ func (w *world) deleteLog(n *node, p ids.Partition) *task {
 func (w *world) adopt(n *node, p ids.Partition) *task {
 	return w.start(n, "adoption of "+p.String(), func(ctx context.Context) error {
 		before := n.logs.find(p)
-		offsets, err := n.logs.Adopt(ctx, p)
+		offsets, err := n.logs.Adopt(ctx, p, AdoptOptions{})
 		if l := n.logs.find(p); err == nil && l != before && w.running.node.disk.createdBy[p.Number] == w.running {
 			w.happened["adopt"]++
 			if epochs := l.state().Epochs; offsets.End < epochs[len(epochs)-1].Offset {
@@ -415,7 +439,7 @@ func (w *world) settle() {
 	n, p := w.nodes[0], ids.Partition{Topic: "t"}
 	w.note("the failures end, and %s takes the log", n.name)
 	w.boot(n, n.disk.clone())
-	w.advance(w.adopt(n, p), 200)
+	w.advance(w.adopt(n, p), 2000)
 	w.advance(w.append(n, p, false), 200)
 	w.advance(w.roll(n, p), 200)
 	for _, n := range w.nodes {

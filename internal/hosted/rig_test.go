@@ -171,7 +171,7 @@ func (r *rig) pass(p ids.Partition) error { return r.find(p).pass(r.ctx) }
 
 func (r *rig) adopt(p ids.Partition) (end int64) {
 	r.t.Helper()
-	offsets, err := r.Adopt(r.ctx, p)
+	offsets, err := r.Adopt(r.ctx, p, AdoptOptions{})
 	require.NoError(r.t, err)
 	return offsets.End
 }

@@ -27,7 +27,7 @@ func (ls *Logs) scanStates(ctx context.Context) (err error) {
 	if scan.token = token; err != nil || token != "" {
 		return err
 	}
-	scan.done[scan.topic] = ls.Tail.Now()
+	scan.done[scan.topic] = ls.tails.Now()
 	for l, before := range scan.before {
 		if newest := scan.newest[l.Partition.Number]; newest < before || newest > l.state().Number {
 			l.suspect.Store(true)
@@ -39,7 +39,7 @@ func (ls *Logs) scanStates(ctx context.Context) (err error) {
 
 // startScan picks the topic that has waited longest. Time counts idlePasses-fold for one that has grown.
 func (ls *Logs) startScan() bool {
-	scan, now := &ls.scan, ls.Tail.Now()
+	scan, now := &ls.scan, ls.tails.Now()
 	byTopic, grown := map[string][]*Log{}, map[string]bool{}
 	for _, l := range ls.All() {
 		if c := l.claim.Load(); c.Owning() && !c.State.Journal.IsZero() && l.checkedOnce.Load() && !l.removed() {

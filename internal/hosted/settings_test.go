@@ -22,7 +22,7 @@ func TestAdoptionsAtTheSameTimeShortenNoRetention(t *testing.T) {
 		_, release := r.bucket.hold("put", "/hosted/")
 		var adoptions errgroup.Group
 		for number := range int32(2) {
-			adoptions.Go(func() error { return errOf(r.Adopt(r.ctx, partition(number))) })
+			adoptions.Go(func() error { return errOf(r.Adopt(r.ctx, partition(number), AdoptOptions{})) })
 			synctest.Wait()
 		}
 		release()

@@ -60,7 +60,7 @@ func (ls *Logs) shipper(journal ids.ID) *shipper {
 	if i := slices.IndexFunc(ls.allShippers(), func(s *shipper) bool { return s.ID == journal }); i >= 0 {
 		return ls.allShippers()[i]
 	}
-	s := &shipper{Journal: tail.Open(journal, ls.Tail), logs: ls, busy: map[*Log]bool{}}
+	s := &shipper{Journal: tail.Open(journal, ls.tails), logs: ls, busy: map[*Log]bool{}}
 	s.writing, s.piecing = ls.newPass("writing the journal", s.write), ls.newPass("writing pieces", s.writePieces)
 	s.refreshing, s.tidying = ls.newPass("checking the journal", s.refresh), ls.newPass("trimming the journal", s.tidy)
 	ls.shippers.Store(new(append(slices.Clone(ls.allShippers()), s)))
@@ -195,7 +195,7 @@ func (l *Log) waiting() waiting {
 	if !w.dueAt.IsZero() && t.retryAt.After(w.dueAt) {
 		w.dueAt, w.urgent = t.retryAt, false
 	}
-	w.hasRecords = w.hasRecords && !t.retryAt.After(l.logs.Tail.Now())
+	w.hasRecords = w.hasRecords && !t.retryAt.After(l.logs.tails.Now())
 	w.idle = w.dueAt.IsZero() && !w.needsPieces && !w.unnamed
 	return w
 }
@@ -450,7 +450,7 @@ func (ls *Logs) shipAll(ctx context.Context) error {
 		return !l.claim.Load().Owning() || l.offline() || tailInterval(l.settings()) < 0
 	})
 	ends := make([]int64, len(logs))
-	err := ls.Tail.InParallel(len(logs), func(i int) error {
+	err := ls.tails.InParallel(len(logs), func(i int) error {
 		l, t := logs[i], &logs[i].tail
 		ends[i] = l.local.Offsets().End
 		var behind bool

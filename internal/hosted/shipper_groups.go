@@ -100,6 +100,7 @@ func (s *shipper) hurryGroups() {
 
 // shipGroups returns once the journal has the offsets as they are now.
 func (ls *Logs) shipGroups(ctx context.Context) error {
+	ls.checkGroups()
 	s := ls.shipper(ls.journal)
 	return s.withLock(ctx, func() error {
 		s.hurryGroups()

@@ -43,13 +43,16 @@ func (s *shipper) writePieces(ctx context.Context) (failures error) {
 			for _, w := range some {
 				jobs = append(jobs, w.log.nextPieces(parallelPieces/len(some))...)
 			}
-			_ = s.InParallel(len(jobs), func(i int) error {
+			err := s.InParallel(len(jobs), func(i int) error {
 				if job := &jobs[i]; job.err == nil {
 					defer job.batches.Close()
 					job.run, job.err = s.PutPiece(ctx, job.key, job.batches.Batches)
 				}
 				return nil
 			})
+			if err != nil {
+				return err
+			}
 			for _, job := range jobs {
 				if job.err != nil && !job.log.gone() {
 					failures = errors.Join(failures, job.err)

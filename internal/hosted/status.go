@@ -42,7 +42,7 @@ func (l *Log) Status() Status {
 	tiered := settings.RemoteStorageEnable
 	t.mu.Lock()
 	if s.StoredEnd = t.stored; len(t.arrivals) > 0 && c.Owning() {
-		s.TailAge = max(l.logs.Tail.Now().Sub(t.arrivals[0].at), time.Millisecond)
+		s.TailAge = max(l.logs.tails.Now().Sub(t.arrivals[0].at), time.Millisecond)
 		s.Err = cmp.Or(s.Err, t.failure)
 	}
 	t.mu.Unlock()

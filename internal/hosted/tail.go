@@ -133,7 +133,7 @@ func tailOf(p ids.Partition, state *logstate.State) tail.Log {
 func (l *Log) noteAppend(next int64, bytes int) {
 	t, interval := &l.tail, tailInterval(l.settings())
 	t.mu.Lock()
-	first, s := t.arrive(next, l.logs.Tail.Now(), interval), t.shipper
+	first, s := t.arrive(next, l.logs.tails.Now(), interval), t.shipper
 	t.bytesSincePiece += int64(bytes)
 	large := t.bytesSincePiece >= l.logs.pieceBytes && interval >= 0
 	if large {
@@ -171,12 +171,26 @@ func (ls *Logs) checkCanWait(ctx context.Context, topic string) error {
 
 // awaitStored returns once the bucket has the records before next, which are synced.
 func (l *Log) awaitStored(ctx context.Context, next int64) error {
+	l.tail.mu.Lock()
+	l.tail.synced = max(l.tail.synced, next)
+	l.tail.mu.Unlock()
+	return l.awaitJournal(ctx, l.hasStored(next))
+}
+
+func (l *Log) hasStored(next int64) func(*logTail) bool {
 	l.tail.asked.Store(true)
-	return l.awaitJournal(ctx, func(t *logTail) bool {
-		t.wanted, t.synced = max(t.wanted, next), max(t.synced, next)
+	return func(t *logTail) bool {
+		t.wanted = max(t.wanted, next)
 		// A release that knows no fence must already be unable to adopt the log.
 		return t.stored >= next && (l.state().RemoteAck || !waitsForBucket(l.settings()))
-	})
+	}
+}
+
+func (l *Log) awaitAllStored(ctx context.Context) error {
+	if err := l.local.Sync(); err != nil {
+		return err
+	}
+	return l.awaitJournal(ctx, l.hasStored(l.local.Offsets().End))
 }
 
 // announce comes before the copy of a segment that ends at next. Without it, a sidecar that runs on a stale
@@ -217,6 +231,8 @@ func (l *Log) awaitJournal(caller context.Context, done func(*logTail) bool) err
 			return l.checkNotRemoved()
 		case l.gone():
 			return l.lostError()
+		case l.offline():
+			return l.local.Err()
 		case failure != nil && failure != before: //nolint:errorlint // Each failure is a value of its own.
 			err = failure
 		case s == nil || waitsForBucket(l.settings()) && !l.state().RemoteAck:
@@ -302,7 +318,7 @@ func (l *Log) attach(s *shipper, state *logstate.State, doubts int64) {
 		t.shipper, t.log, t.doubts = s, log, doubts
 		t.stored, t.announced, t.inPieces = has.Stored, has.Last.Next, has.InPieces
 		t.pieces, t.named = tail.Run{}, 0
-		t.arrive(end, l.logs.Tail.Now(), 0)
+		t.arrive(end, l.logs.tails.Now(), 0)
 		// What an earlier process has left may be of any age, so it goes at once.
 		if tailInterval(l.settings()) >= 0 {
 			t.wanted = max(t.wanted, min(l.endAtOpen, end))

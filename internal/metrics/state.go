@@ -58,6 +58,7 @@ func (s scrape) local(logs *hosted.Logs) {
 	s.counter("tiercel_log_syncs_total", "Syncs of hosted logs' files and directories.", stats.Syncs)
 	s.counter("tiercel_log_written_bytes_total", "Bytes written to hosted logs and their indexes.", stats.BytesWritten)
 	s.gauge("tiercel_log_producers", "Idempotent producers that hosted logs remember.", logs.Producers())
+	s.gauge("tiercel_tail_failing", "1 if the journal of the tails cannot be written, checked or trimmed.", oneIf(logs.TailErr() != nil))
 	var offline int64
 	for _, dir := range logs.Dirs() {
 		s.gauge("tiercel_log_dir_offline", "1 if the log directory has failed.", oneIf(dir.Err != nil), "dir", dir.Path)
@@ -91,6 +92,7 @@ type topicSum struct {
 	lagBytes, lagSegments, lagSeconds       int64
 	deleteBytes, deleteSegments             int64
 	failing                                 int64
+	tailAge, tailOverdue                    time.Duration
 }
 
 // sumTopics adds up each topic's partitions. It ignores errors from the metadata, which mean that it is
@@ -111,6 +113,7 @@ func (m *Metrics) sumTopics(logs *hosted.Logs, tier *remote.Tier) map[string]*to
 		sum.lagBytes += status.LagBytes
 		sum.lagSegments += status.LagSegments
 		sum.lagSeconds = max(sum.lagSeconds, int64(status.Lag.Seconds()))
+		sum.tailAge, sum.tailOverdue = max(sum.tailAge, status.TailAge), max(sum.tailOverdue, status.Overdue)
 		failing[l.Partition] = status.Err != nil
 	}
 	partitions, _ := tier.Partitions("")
@@ -145,6 +148,11 @@ func (s scrape) topics(sums map[string]*topicSum) {
 		gauge("tiercel_remote_copy_lag_bytes", "Bytes of hosted logs' sealed segments that are not yet copied.", sum.lagBytes)
 		gauge("tiercel_remote_copy_lag_segments", "Hosted logs' sealed segments that are not yet copied.", sum.lagSegments)
 		gauge("tiercel_remote_copy_lag_seconds", "How long the oldest sealed segment has waited to be copied.", sum.lagSeconds)
+		seconds := func(name, help string, d time.Duration) {
+			s.send(prometheus.GaugeValue, name, help, d.Seconds(), []string{"topic", topic})
+		}
+		seconds("tiercel_tail_age_seconds", "The age of the oldest record of a hosted log that is on one disk only.", sum.tailAge)
+		seconds("tiercel_tail_overdue_seconds", "How far that age is past remote.tail.ms.", sum.tailOverdue)
 		gauge("tiercel_remote_delete_lag_bytes", "Bytes of segments whose delete is not yet carried out.", sum.deleteBytes)
 		gauge("tiercel_remote_delete_lag_segments", "Segments whose delete is not yet carried out.", sum.deleteSegments)
 		gauge("tiercel_failing_partitions", "Partitions for which `tiercel status` shows an error.", sum.failing)

@@ -11,18 +11,18 @@ import (
 
 const offsetsFileName = "group-offsets"
 
-// openGroups opens the consumer groups of the Kafka listener.
-func (s *sidecar) openGroups() (*groups.Coordinator, error) {
-	coordinator, err := groups.Open(groups.Options{
+// openGroups opens the consumer groups of the Kafka listener. It does so without a listener too,
+// since an adoption may bring offsets that a later one needs.
+func (s *sidecar) openGroups() (err error) {
+	s.groups, err = groups.Open(groups.Options{
 		Path:             filepath.Join(s.settings.Config().DataDir, offsetsFileName),
 		Retention:        func() time.Duration { return s.settings.Config().Kafka.OffsetsRetention },
 		SubscribedTopics: kafkaapi.SubscribedTopics,
 		Log:              s.log,
 	})
 	if err != nil {
-		return nil, fmt.Errorf("consumer groups' offsets: %w", err)
+		return fmt.Errorf("consumer groups' offsets: %w", err)
 	}
-	s.onClose(coordinator.Close)
-	s.metrics.WatchGroups(coordinator)
-	return coordinator, nil
+	s.onClose(s.groups.Close)
+	return nil
 }

@@ -19,10 +19,7 @@ func (s *sidecar) serveKafka(guard *auth.Guard) error {
 	if settings.Kafka.Listen == "" {
 		return nil
 	}
-	coordinator, err := s.openGroups()
-	if err != nil {
-		return err
-	}
+	s.metrics.WatchGroups(s.groups)
 	listener, err := net.Listen("tcp", settings.Kafka.Listen)
 	if err != nil {
 		return fmt.Errorf("kafka.listen=%s: %w", settings.Kafka.Listen, err)
@@ -30,7 +27,7 @@ func (s *sidecar) serveKafka(guard *auth.Guard) error {
 	s.onClose(func() error { _ = listener.Close(); return nil })
 	options := kafkaapi.Options{
 		Settings: s.settings, Logs: s.logs, Tier: s.tier, Reader: s.reader, Budget: s.budget, Guard: guard,
-		Log: s.log, Metrics: s.metrics.NewKafka(), ClusterID: s.id, Groups: coordinator,
+		Log: s.log, Metrics: s.metrics.NewKafka(), ClusterID: s.id, Groups: s.groups,
 	}
 	options.Host, options.Port = advertised(settings.Kafka.AdvertisedAddress, settings.Kafka.Listen, listener.Addr())
 	server := kafkaapi.Start(listener, options)

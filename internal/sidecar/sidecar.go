@@ -26,6 +26,7 @@ import (
 	"github.com/tiercel/tiercel/internal/remote"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/tail"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -43,6 +44,7 @@ var readableFormats = map[string]int32{
 	"settings":        config.Version,
 	"keyring":         keyring.Version,
 	"group_offsets":   groups.Version,
+	"tail":            tail.Version,
 	"summary":         int32(catalog.SummaryFormat.Version),
 }
 
@@ -57,6 +59,7 @@ type sidecar struct {
 	tier     *remote.Tier
 	logs     *hosted.Logs
 	reader   *fetch.Reader
+	groups   *groups.Coordinator
 	// kafkaStatus is nil unless kafka.listen is set.
 	kafkaStatus func() *pb.KafkaListenerStatus
 
@@ -94,7 +97,12 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 	if err := s.checkStore(); err != nil {
 		return err
 	}
-	s.logs, err = hosted.Open(hosted.Options{Settings: s.settings, Tier: s.tier, SidecarID: s.id, Log: s.log})
+	if err := s.openGroups(); err != nil {
+		return err
+	}
+	s.logs, err = hosted.Open(hosted.Options{
+		Settings: s.settings, Tier: s.tier, SidecarID: s.id, Log: s.log, Groups: s.groups,
+	})
 	if err != nil {
 		return fmt.Errorf("log.dirs: %w", err)
 	}

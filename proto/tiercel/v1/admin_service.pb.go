@@ -1038,6 +1038,13 @@ type PartitionStatus struct {
 	// The id that all hosted logs of the topic share. It differs from topic_id if this
 	// partition was deleted and created again. Hosted logs only.
 	TopicIdentity string `protobuf:"bytes,17,opt,name=topic_identity,json=topicIdentity,proto3" json:"topic_identity,omitempty"`
+	// The offset before which the store has every record, in segments or in the
+	// log's tail. Hosted logs only.
+	StoredEndOffset *int64 `protobuf:"varint,18,opt,name=stored_end_offset,json=storedEndOffset,proto3,oneof" json:"stored_end_offset,omitempty"`
+	// The age of the oldest record that is on this sidecar's disk only, or 0.
+	TailAgeMs int64 `protobuf:"varint,19,opt,name=tail_age_ms,json=tailAgeMs,proto3" json:"tail_age_ms,omitempty"`
+	// How far that age is past remote.tail.ms, or 0.
+	TailOverdueMs int64 `protobuf:"varint,20,opt,name=tail_overdue_ms,json=tailOverdueMs,proto3" json:"tail_overdue_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1191,6 +1198,27 @@ func (x *PartitionStatus) GetTopicIdentity() string {
 	return ""
 }
 
+func (x *PartitionStatus) GetStoredEndOffset() int64 {
+	if x != nil && x.StoredEndOffset != nil {
+		return *x.StoredEndOffset
+	}
+	return 0
+}
+
+func (x *PartitionStatus) GetTailAgeMs() int64 {
+	if x != nil {
+		return x.TailAgeMs
+	}
+	return 0
+}
+
+func (x *PartitionStatus) GetTailOverdueMs() int64 {
+	if x != nil {
+		return x.TailOverdueMs
+	}
+	return 0
+}
+
 // A copy in flight.
 type CopyStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1286,6 +1314,8 @@ type GetStatusResponse struct {
 	UnattributedError string `protobuf:"bytes,8,opt,name=unattributed_error,json=unattributedError,proto3" json:"unattributed_error,omitempty"`
 	// Not set unless kafka.listen is.
 	KafkaListener *KafkaListenerStatus `protobuf:"bytes,9,opt,name=kafka_listener,json=kafkaListener,proto3" json:"kafka_listener,omitempty"`
+	// Why the journal of the hosted logs' tails cannot be written, checked or trimmed.
+	TailError     string `protobuf:"bytes,10,opt,name=tail_error,json=tailError,proto3" json:"tail_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1383,6 +1413,13 @@ func (x *GetStatusResponse) GetKafkaListener() *KafkaListenerStatus {
 	return nil
 }
 
+func (x *GetStatusResponse) GetTailError() string {
+	if x != nil {
+		return x.TailError
+	}
+	return ""
+}
+
 // The listener for Kafka clients.
 type KafkaListenerStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1474,7 +1511,10 @@ type AdoptLogRequest struct {
 	// The partition.
 	Partition int32 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
 	// If given, the call fails unless the log has this id.
-	TopicId       string `protobuf:"bytes,3,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
+	TopicId string `protobuf:"bytes,3,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
+	// Gives up the part of the tail that cannot be read, and all after it. Without
+	// this, such damage is DATA_LOSS.
+	SkipDamaged   bool `protobuf:"varint,4,opt,name=skip_damaged,json=skipDamaged,proto3" json:"skip_damaged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1530,13 +1570,31 @@ func (x *AdoptLogRequest) GetTopicId() string {
 	return ""
 }
 
+func (x *AdoptLogRequest) GetSkipDamaged() bool {
+	if x != nil {
+		return x.SkipDamaged
+	}
+	return false
+}
+
 // The log is hosted here.
 type AdoptLogResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The first offset that can be fetched.
 	LogStartOffset int64 `protobuf:"varint,1,opt,name=log_start_offset,json=logStartOffset,proto3" json:"log_start_offset,omitempty"`
 	// The offset that the next record gets.
-	LogEndOffset  int64 `protobuf:"varint,2,opt,name=log_end_offset,json=logEndOffset,proto3" json:"log_end_offset,omitempty"`
+	LogEndOffset int64 `protobuf:"varint,2,opt,name=log_end_offset,json=logEndOffset,proto3" json:"log_end_offset,omitempty"`
+	// The sidecar that owned the log. Empty if this one did already.
+	FormerOwner string `protobuf:"bytes,3,opt,name=former_owner,json=formerOwner,proto3" json:"former_owner,omitempty"`
+	// The first offset that was not tiered.
+	RecoveredStartOffset int64 `protobuf:"varint,4,opt,name=recovered_start_offset,json=recoveredStartOffset,proto3" json:"recovered_start_offset,omitempty"`
+	// The records from recovered_start_offset up to this offset, exclusive, were
+	// brought back.
+	RecoveredEndOffset int64 `protobuf:"varint,5,opt,name=recovered_end_offset,json=recoveredEndOffset,proto3" json:"recovered_end_offset,omitempty"`
+	// How long ago the former owner last wrote its journal, if it has one.
+	FormerOwnerIdleMs *int64 `protobuf:"varint,6,opt,name=former_owner_idle_ms,json=formerOwnerIdleMs,proto3,oneof" json:"former_owner_idle_ms,omitempty"`
+	// The damage that skip_damaged has passed over.
+	SkippedDamage string `protobuf:"bytes,7,opt,name=skipped_damage,json=skippedDamage,proto3" json:"skipped_damage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1583,6 +1641,188 @@ func (x *AdoptLogResponse) GetLogEndOffset() int64 {
 		return x.LogEndOffset
 	}
 	return 0
+}
+
+func (x *AdoptLogResponse) GetFormerOwner() string {
+	if x != nil {
+		return x.FormerOwner
+	}
+	return ""
+}
+
+func (x *AdoptLogResponse) GetRecoveredStartOffset() int64 {
+	if x != nil {
+		return x.RecoveredStartOffset
+	}
+	return 0
+}
+
+func (x *AdoptLogResponse) GetRecoveredEndOffset() int64 {
+	if x != nil {
+		return x.RecoveredEndOffset
+	}
+	return 0
+}
+
+func (x *AdoptLogResponse) GetFormerOwnerIdleMs() int64 {
+	if x != nil && x.FormerOwnerIdleMs != nil {
+		return *x.FormerOwnerIdleMs
+	}
+	return 0
+}
+
+func (x *AdoptLogResponse) GetSkippedDamage() string {
+	if x != nil {
+		return x.SkippedDamage
+	}
+	return ""
+}
+
+// Chooses logs to adopt. With neither a topic nor an owner, it chooses all that
+// this sidecar lacks, and fails unless they have one owner.
+type AdoptLogsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only this topic's logs.
+	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
+	// Only the logs of the sidecar with this id.
+	Owner string `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
+	// As in AdoptLogRequest.
+	SkipDamaged   bool `protobuf:"varint,3,opt,name=skip_damaged,json=skipDamaged,proto3" json:"skip_damaged,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdoptLogsRequest) Reset() {
+	*x = AdoptLogsRequest{}
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdoptLogsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdoptLogsRequest) ProtoMessage() {}
+
+func (x *AdoptLogsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdoptLogsRequest.ProtoReflect.Descriptor instead.
+func (*AdoptLogsRequest) Descriptor() ([]byte, []int) {
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *AdoptLogsRequest) GetTopic() string {
+	if x != nil {
+		return x.Topic
+	}
+	return ""
+}
+
+func (x *AdoptLogsRequest) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *AdoptLogsRequest) GetSkipDamaged() bool {
+	if x != nil {
+		return x.SkipDamaged
+	}
+	return false
+}
+
+// The outcome for one log.
+type AdoptLogsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The topic's name.
+	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
+	// The partition.
+	Partition int32 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
+	// How many logs the call has chosen.
+	TotalLogs int64 `protobuf:"varint,3,opt,name=total_logs,json=totalLogs,proto3" json:"total_logs,omitempty"`
+	// Set if the log is hosted here.
+	Adopted *AdoptLogResponse `protobuf:"bytes,4,opt,name=adopted,proto3" json:"adopted,omitempty"`
+	// Otherwise, why it is not.
+	Error         string `protobuf:"bytes,5,opt,name=error,proto3" json:"error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdoptLogsResponse) Reset() {
+	*x = AdoptLogsResponse{}
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdoptLogsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdoptLogsResponse) ProtoMessage() {}
+
+func (x *AdoptLogsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdoptLogsResponse.ProtoReflect.Descriptor instead.
+func (*AdoptLogsResponse) Descriptor() ([]byte, []int) {
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *AdoptLogsResponse) GetTopic() string {
+	if x != nil {
+		return x.Topic
+	}
+	return ""
+}
+
+func (x *AdoptLogsResponse) GetPartition() int32 {
+	if x != nil {
+		return x.Partition
+	}
+	return 0
+}
+
+func (x *AdoptLogsResponse) GetTotalLogs() int64 {
+	if x != nil {
+		return x.TotalLogs
+	}
+	return 0
+}
+
+func (x *AdoptLogsResponse) GetAdopted() *AdoptLogResponse {
+	if x != nil {
+		return x.Adopted
+	}
+	return nil
+}
+
+func (x *AdoptLogsResponse) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
 }
 
 var File_tiercel_v1_admin_service_proto protoreflect.FileDescriptor
@@ -1665,7 +1905,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"rebuilding\x12#\n" +
 	"\vview_age_ms\x18\b \x01(\x03H\x00R\tviewAgeMs\x88\x01\x01\x12#\n" +
 	"\rrefresh_error\x18\t \x01(\tR\frefreshErrorB\x0e\n" +
-	"\f_view_age_ms\"\xed\x05\n" +
+	"\f_view_age_ms\"\xfc\x06\n" +
 	"\x0fPartitionStatus\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x19\n" +
 	"\btopic_id\x18\x02 \x01(\tR\atopicId\x12\x1c\n" +
@@ -1686,12 +1926,16 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\x06lag_ms\x18\x0f \x01(\x03R\x05lagMs\x12\x1d\n" +
 	"\n" +
 	"last_error\x18\x10 \x01(\tR\tlastError\x12%\n" +
-	"\x0etopic_identity\x18\x11 \x01(\tR\rtopicIdentityB\x13\n" +
+	"\x0etopic_identity\x18\x11 \x01(\tR\rtopicIdentity\x12/\n" +
+	"\x11stored_end_offset\x18\x12 \x01(\x03H\x05R\x0fstoredEndOffset\x88\x01\x01\x12\x1e\n" +
+	"\vtail_age_ms\x18\x13 \x01(\x03R\ttailAgeMs\x12&\n" +
+	"\x0ftail_overdue_ms\x18\x14 \x01(\x03R\rtailOverdueMsB\x13\n" +
 	"\x11_log_start_offsetB\x19\n" +
 	"\x17_local_log_start_offsetB\x11\n" +
 	"\x0f_log_end_offsetB\x16\n" +
 	"\x14_remote_start_offsetB\x14\n" +
-	"\x12_remote_end_offset\"\xbd\x01\n" +
+	"\x12_remote_end_offsetB\x14\n" +
+	"\x12_stored_end_offset\"\xbd\x01\n" +
 	"\n" +
 	"CopyStatus\x12=\n" +
 	"\n" +
@@ -1700,7 +1944,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"bytes_done\x18\x02 \x01(\x03R\tbytesDone\x12\x1f\n" +
 	"\vbytes_total\x18\x03 \x01(\x03R\n" +
 	"bytesTotal\x120\n" +
-	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xaa\x04\n" +
+	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xc9\x04\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12]\n" +
 	"\x10readable_formats\x18\x02 \x03(\v22.tiercel.v1.GetStatusResponse.ReadableFormatsEntryR\x0freadableFormats\x12-\n" +
@@ -1713,7 +1957,10 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\n" +
 	"sidecar_id\x18\a \x01(\tR\tsidecarId\x12-\n" +
 	"\x12unattributed_error\x18\b \x01(\tR\x11unattributedError\x12F\n" +
-	"\x0ekafka_listener\x18\t \x01(\v2\x1f.tiercel.v1.KafkaListenerStatusR\rkafkaListener\x1aB\n" +
+	"\x0ekafka_listener\x18\t \x01(\v2\x1f.tiercel.v1.KafkaListenerStatusR\rkafkaListener\x12\x1d\n" +
+	"\n" +
+	"tail_error\x18\n" +
+	" \x01(\tR\ttailError\x1aB\n" +
 	"\x14ReadableFormatsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\xd6\x01\n" +
@@ -1723,26 +1970,45 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\vconnections\x18\x03 \x01(\x03R\vconnections\x12\x1d\n" +
 	"\n" +
 	"last_error\x18\x04 \x01(\tR\tlastError\x125\n" +
-	"\x17last_error_timestamp_ms\x18\x05 \x01(\x03R\x14lastErrorTimestampMs\"`\n" +
+	"\x17last_error_timestamp_ms\x18\x05 \x01(\x03R\x14lastErrorTimestampMs\"\x83\x01\n" +
 	"\x0fAdoptLogRequest\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x19\n" +
-	"\btopic_id\x18\x03 \x01(\tR\atopicId\"b\n" +
+	"\btopic_id\x18\x03 \x01(\tR\atopicId\x12!\n" +
+	"\fskip_damaged\x18\x04 \x01(\bR\vskipDamaged\"\xe3\x02\n" +
 	"\x10AdoptLogResponse\x12(\n" +
 	"\x10log_start_offset\x18\x01 \x01(\x03R\x0elogStartOffset\x12$\n" +
-	"\x0elog_end_offset\x18\x02 \x01(\x03R\flogEndOffset*\xc8\x01\n" +
+	"\x0elog_end_offset\x18\x02 \x01(\x03R\flogEndOffset\x12!\n" +
+	"\fformer_owner\x18\x03 \x01(\tR\vformerOwner\x124\n" +
+	"\x16recovered_start_offset\x18\x04 \x01(\x03R\x14recoveredStartOffset\x120\n" +
+	"\x14recovered_end_offset\x18\x05 \x01(\x03R\x12recoveredEndOffset\x124\n" +
+	"\x14former_owner_idle_ms\x18\x06 \x01(\x03H\x00R\x11formerOwnerIdleMs\x88\x01\x01\x12%\n" +
+	"\x0eskipped_damage\x18\a \x01(\tR\rskippedDamageB\x17\n" +
+	"\x15_former_owner_idle_ms\"a\n" +
+	"\x10AdoptLogsRequest\x12\x14\n" +
+	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x14\n" +
+	"\x05owner\x18\x02 \x01(\tR\x05owner\x12!\n" +
+	"\fskip_damaged\x18\x03 \x01(\bR\vskipDamaged\"\xb4\x01\n" +
+	"\x11AdoptLogsResponse\x12\x14\n" +
+	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
+	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x1d\n" +
+	"\n" +
+	"total_logs\x18\x03 \x01(\x03R\ttotalLogs\x126\n" +
+	"\aadopted\x18\x04 \x01(\v2\x1c.tiercel.v1.AdoptLogResponseR\aadopted\x12\x14\n" +
+	"\x05error\x18\x05 \x01(\tR\x05error*\xc8\x01\n" +
 	"\fConfigSource\x12\x1d\n" +
 	"\x19CONFIG_SOURCE_UNSPECIFIED\x10\x00\x12&\n" +
 	"\"CONFIG_SOURCE_DYNAMIC_TOPIC_CONFIG\x10\x01\x12'\n" +
 	"#CONFIG_SOURCE_DYNAMIC_BROKER_CONFIG\x10\x02\x12&\n" +
 	"\"CONFIG_SOURCE_STATIC_BROKER_CONFIG\x10\x03\x12 \n" +
-	"\x1cCONFIG_SOURCE_DEFAULT_CONFIG\x10\x042\xaa\x03\n" +
+	"\x1cCONFIG_SOURCE_DEFAULT_CONFIG\x10\x042\xf6\x03\n" +
 	"\fAdminService\x12Z\n" +
 	"\x0fDescribeConfigs\x12\".tiercel.v1.DescribeConfigsRequest\x1a#.tiercel.v1.DescribeConfigsResponse\x12Q\n" +
 	"\fAlterConfigs\x12\x1f.tiercel.v1.AlterConfigsRequest\x1a .tiercel.v1.AlterConfigsResponse\x12Z\n" +
 	"\x0fDescribeLogDirs\x12\".tiercel.v1.DescribeLogDirsRequest\x1a#.tiercel.v1.DescribeLogDirsResponse\x12H\n" +
 	"\tGetStatus\x12\x1c.tiercel.v1.GetStatusRequest\x1a\x1d.tiercel.v1.GetStatusResponse\x12E\n" +
-	"\bAdoptLog\x12\x1b.tiercel.v1.AdoptLogRequest\x1a\x1c.tiercel.v1.AdoptLogResponseB?P\x01Z;github.com/tiercel/tiercel/proto/tiercel/v1;tiercelv1b\x06proto3"
+	"\bAdoptLog\x12\x1b.tiercel.v1.AdoptLogRequest\x1a\x1c.tiercel.v1.AdoptLogResponse\x12J\n" +
+	"\tAdoptLogs\x12\x1c.tiercel.v1.AdoptLogsRequest\x1a\x1d.tiercel.v1.AdoptLogsResponse0\x01B?P\x01Z;github.com/tiercel/tiercel/proto/tiercel/v1;tiercelv1b\x06proto3"
 
 var (
 	file_tiercel_v1_admin_service_proto_rawDescOnce sync.Once
@@ -1757,7 +2023,7 @@ func file_tiercel_v1_admin_service_proto_rawDescGZIP() []byte {
 }
 
 var file_tiercel_v1_admin_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tiercel_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_tiercel_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_tiercel_v1_admin_service_proto_goTypes = []any{
 	(ConfigSource)(0),               // 0: tiercel.v1.ConfigSource
 	(*ConfigSynonym)(nil),           // 1: tiercel.v1.ConfigSynonym
@@ -1779,42 +2045,47 @@ var file_tiercel_v1_admin_service_proto_goTypes = []any{
 	(*KafkaListenerStatus)(nil),     // 17: tiercel.v1.KafkaListenerStatus
 	(*AdoptLogRequest)(nil),         // 18: tiercel.v1.AdoptLogRequest
 	(*AdoptLogResponse)(nil),        // 19: tiercel.v1.AdoptLogResponse
-	nil,                             // 20: tiercel.v1.AlterConfigsRequest.SetEntry
-	nil,                             // 21: tiercel.v1.GetStatusResponse.ReadableFormatsEntry
-	(IndexType)(0),                  // 22: tiercel.v1.IndexType
-	(*RemoteLogSegmentId)(nil),      // 23: tiercel.v1.RemoteLogSegmentId
+	(*AdoptLogsRequest)(nil),        // 20: tiercel.v1.AdoptLogsRequest
+	(*AdoptLogsResponse)(nil),       // 21: tiercel.v1.AdoptLogsResponse
+	nil,                             // 22: tiercel.v1.AlterConfigsRequest.SetEntry
+	nil,                             // 23: tiercel.v1.GetStatusResponse.ReadableFormatsEntry
+	(IndexType)(0),                  // 24: tiercel.v1.IndexType
+	(*RemoteLogSegmentId)(nil),      // 25: tiercel.v1.RemoteLogSegmentId
 }
 var file_tiercel_v1_admin_service_proto_depIdxs = []int32{
 	0,  // 0: tiercel.v1.ConfigSynonym.source:type_name -> tiercel.v1.ConfigSource
 	0,  // 1: tiercel.v1.ConfigEntry.source:type_name -> tiercel.v1.ConfigSource
 	1,  // 2: tiercel.v1.ConfigEntry.synonyms:type_name -> tiercel.v1.ConfigSynonym
 	2,  // 3: tiercel.v1.DescribeConfigsResponse.configs:type_name -> tiercel.v1.ConfigEntry
-	20, // 4: tiercel.v1.AlterConfigsRequest.set:type_name -> tiercel.v1.AlterConfigsRequest.SetEntry
-	22, // 5: tiercel.v1.LocalSegment.index_type:type_name -> tiercel.v1.IndexType
+	22, // 4: tiercel.v1.AlterConfigsRequest.set:type_name -> tiercel.v1.AlterConfigsRequest.SetEntry
+	24, // 5: tiercel.v1.LocalSegment.index_type:type_name -> tiercel.v1.IndexType
 	8,  // 6: tiercel.v1.LogDirPartition.segments:type_name -> tiercel.v1.LocalSegment
 	9,  // 7: tiercel.v1.LogDir.partitions:type_name -> tiercel.v1.LogDirPartition
 	10, // 8: tiercel.v1.DescribeLogDirsResponse.log_dirs:type_name -> tiercel.v1.LogDir
-	23, // 9: tiercel.v1.CopyStatus.segment_id:type_name -> tiercel.v1.RemoteLogSegmentId
-	21, // 10: tiercel.v1.GetStatusResponse.readable_formats:type_name -> tiercel.v1.GetStatusResponse.ReadableFormatsEntry
+	25, // 9: tiercel.v1.CopyStatus.segment_id:type_name -> tiercel.v1.RemoteLogSegmentId
+	23, // 10: tiercel.v1.GetStatusResponse.readable_formats:type_name -> tiercel.v1.GetStatusResponse.ReadableFormatsEntry
 	13, // 11: tiercel.v1.GetStatusResponse.store:type_name -> tiercel.v1.StoreStatus
 	14, // 12: tiercel.v1.GetStatusResponse.partitions:type_name -> tiercel.v1.PartitionStatus
 	15, // 13: tiercel.v1.GetStatusResponse.copies:type_name -> tiercel.v1.CopyStatus
 	17, // 14: tiercel.v1.GetStatusResponse.kafka_listener:type_name -> tiercel.v1.KafkaListenerStatus
-	3,  // 15: tiercel.v1.AdminService.DescribeConfigs:input_type -> tiercel.v1.DescribeConfigsRequest
-	5,  // 16: tiercel.v1.AdminService.AlterConfigs:input_type -> tiercel.v1.AlterConfigsRequest
-	7,  // 17: tiercel.v1.AdminService.DescribeLogDirs:input_type -> tiercel.v1.DescribeLogDirsRequest
-	12, // 18: tiercel.v1.AdminService.GetStatus:input_type -> tiercel.v1.GetStatusRequest
-	18, // 19: tiercel.v1.AdminService.AdoptLog:input_type -> tiercel.v1.AdoptLogRequest
-	4,  // 20: tiercel.v1.AdminService.DescribeConfigs:output_type -> tiercel.v1.DescribeConfigsResponse
-	6,  // 21: tiercel.v1.AdminService.AlterConfigs:output_type -> tiercel.v1.AlterConfigsResponse
-	11, // 22: tiercel.v1.AdminService.DescribeLogDirs:output_type -> tiercel.v1.DescribeLogDirsResponse
-	16, // 23: tiercel.v1.AdminService.GetStatus:output_type -> tiercel.v1.GetStatusResponse
-	19, // 24: tiercel.v1.AdminService.AdoptLog:output_type -> tiercel.v1.AdoptLogResponse
-	20, // [20:25] is the sub-list for method output_type
-	15, // [15:20] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	19, // 15: tiercel.v1.AdoptLogsResponse.adopted:type_name -> tiercel.v1.AdoptLogResponse
+	3,  // 16: tiercel.v1.AdminService.DescribeConfigs:input_type -> tiercel.v1.DescribeConfigsRequest
+	5,  // 17: tiercel.v1.AdminService.AlterConfigs:input_type -> tiercel.v1.AlterConfigsRequest
+	7,  // 18: tiercel.v1.AdminService.DescribeLogDirs:input_type -> tiercel.v1.DescribeLogDirsRequest
+	12, // 19: tiercel.v1.AdminService.GetStatus:input_type -> tiercel.v1.GetStatusRequest
+	18, // 20: tiercel.v1.AdminService.AdoptLog:input_type -> tiercel.v1.AdoptLogRequest
+	20, // 21: tiercel.v1.AdminService.AdoptLogs:input_type -> tiercel.v1.AdoptLogsRequest
+	4,  // 22: tiercel.v1.AdminService.DescribeConfigs:output_type -> tiercel.v1.DescribeConfigsResponse
+	6,  // 23: tiercel.v1.AdminService.AlterConfigs:output_type -> tiercel.v1.AlterConfigsResponse
+	11, // 24: tiercel.v1.AdminService.DescribeLogDirs:output_type -> tiercel.v1.DescribeLogDirsResponse
+	16, // 25: tiercel.v1.AdminService.GetStatus:output_type -> tiercel.v1.GetStatusResponse
+	19, // 26: tiercel.v1.AdminService.AdoptLog:output_type -> tiercel.v1.AdoptLogResponse
+	21, // 27: tiercel.v1.AdminService.AdoptLogs:output_type -> tiercel.v1.AdoptLogsResponse
+	22, // [22:28] is the sub-list for method output_type
+	16, // [16:22] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_tiercel_v1_admin_service_proto_init() }
@@ -1825,13 +2096,14 @@ func file_tiercel_v1_admin_service_proto_init() {
 	file_tiercel_v1_metadata_proto_init()
 	file_tiercel_v1_admin_service_proto_msgTypes[12].OneofWrappers = []any{}
 	file_tiercel_v1_admin_service_proto_msgTypes[13].OneofWrappers = []any{}
+	file_tiercel_v1_admin_service_proto_msgTypes[18].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tiercel_v1_admin_service_proto_rawDesc), len(file_tiercel_v1_admin_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   21,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -24,6 +24,7 @@ const (
 	AdminService_DescribeLogDirs_FullMethodName = "/tiercel.v1.AdminService/DescribeLogDirs"
 	AdminService_GetStatus_FullMethodName       = "/tiercel.v1.AdminService/GetStatus"
 	AdminService_AdoptLog_FullMethodName        = "/tiercel.v1.AdminService/AdoptLog"
+	AdminService_AdoptLogs_FullMethodName       = "/tiercel.v1.AdminService/AdoptLogs"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -43,8 +44,12 @@ type AdminServiceClient interface {
 	// and the latest failures.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
 	// Makes this sidecar the writer of a hosted log whose owner or disk is gone.
-	// Records that were never tiered are lost, and their offsets are used again.
+	// Records that never reached the store are lost, and their offsets are used
+	// again.
 	AdoptLog(ctx context.Context, in *AdoptLogRequest, opts ...grpc.CallOption) (*AdoptLogResponse, error)
+	// Adopts every log of a topic or of a former owner, and reports each. It leaves
+	// out those that this sidecar owns, so repeating it resumes it.
+	AdoptLogs(ctx context.Context, in *AdoptLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[AdoptLogsResponse], error)
 }
 
 type adminServiceClient struct {
@@ -105,6 +110,25 @@ func (c *adminServiceClient) AdoptLog(ctx context.Context, in *AdoptLogRequest, 
 	return out, nil
 }
 
+func (c *adminServiceClient) AdoptLogs(ctx context.Context, in *AdoptLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[AdoptLogsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AdminService_ServiceDesc.Streams[0], AdminService_AdoptLogs_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[AdoptLogsRequest, AdoptLogsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_AdoptLogsClient = grpc.ServerStreamingClient[AdoptLogsResponse]
+
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -122,8 +146,12 @@ type AdminServiceServer interface {
 	// and the latest failures.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	// Makes this sidecar the writer of a hosted log whose owner or disk is gone.
-	// Records that were never tiered are lost, and their offsets are used again.
+	// Records that never reached the store are lost, and their offsets are used
+	// again.
 	AdoptLog(context.Context, *AdoptLogRequest) (*AdoptLogResponse, error)
+	// Adopts every log of a topic or of a former owner, and reports each. It leaves
+	// out those that this sidecar owns, so repeating it resumes it.
+	AdoptLogs(*AdoptLogsRequest, grpc.ServerStreamingServer[AdoptLogsResponse]) error
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -148,6 +176,9 @@ func (UnimplementedAdminServiceServer) GetStatus(context.Context, *GetStatusRequ
 }
 func (UnimplementedAdminServiceServer) AdoptLog(context.Context, *AdoptLogRequest) (*AdoptLogResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AdoptLog not implemented")
+}
+func (UnimplementedAdminServiceServer) AdoptLogs(*AdoptLogsRequest, grpc.ServerStreamingServer[AdoptLogsResponse]) error {
+	return status.Error(codes.Unimplemented, "method AdoptLogs not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -260,6 +291,17 @@ func _AdminService_AdoptLog_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_AdoptLogs_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(AdoptLogsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AdminServiceServer).AdoptLogs(m, &grpc.GenericServerStream[AdoptLogsRequest, AdoptLogsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_AdoptLogsServer = grpc.ServerStreamingServer[AdoptLogsResponse]
+
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -288,6 +330,12 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _AdminService_AdoptLog_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "AdoptLogs",
+			Handler:       _AdminService_AdoptLogs_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "tiercel/v1/admin_service.proto",
 }

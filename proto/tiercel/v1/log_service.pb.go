@@ -27,11 +27,15 @@ type Durability int32
 const (
 	// The same as DURABILITY_SYNCED.
 	Durability_DURABILITY_UNSPECIFIED Durability = 0
-	// Once it is on the disk. Concurrent appends share one sync.
+	// Once it is on the disk. Concurrent appends share one sync. For a topic with
+	// remote.tail.ack, it is the same as DURABILITY_REMOTE.
 	Durability_DURABILITY_SYNCED Durability = 1
 	// Once the operating system has it. It survives a crash of the sidecar, but
 	// not a power loss.
 	Durability_DURABILITY_BUFFERED Durability = 2
+	// Once it is on the disk and in the store, so that it survives the loss of the
+	// disk. It delays only its own reply. An append that fails may still appear.
+	Durability_DURABILITY_REMOTE Durability = 3
 )
 
 // Enum value maps for Durability.
@@ -40,11 +44,13 @@ var (
 		0: "DURABILITY_UNSPECIFIED",
 		1: "DURABILITY_SYNCED",
 		2: "DURABILITY_BUFFERED",
+		3: "DURABILITY_REMOTE",
 	}
 	Durability_value = map[string]int32{
 		"DURABILITY_UNSPECIFIED": 0,
 		"DURABILITY_SYNCED":      1,
 		"DURABILITY_BUFFERED":    2,
+		"DURABILITY_REMOTE":      3,
 	}
 )
 
@@ -1432,12 +1438,13 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x19\n" +
 	"\btopic_id\x18\x03 \x01(\tR\atopicId\"\x13\n" +
-	"\x11DeleteLogResponse*X\n" +
+	"\x11DeleteLogResponse*o\n" +
 	"\n" +
 	"Durability\x12\x1a\n" +
 	"\x16DURABILITY_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11DURABILITY_SYNCED\x10\x01\x12\x17\n" +
-	"\x13DURABILITY_BUFFERED\x10\x02*{\n" +
+	"\x13DURABILITY_BUFFERED\x10\x02\x12\x15\n" +
+	"\x11DURABILITY_REMOTE\x10\x03*{\n" +
 	"\x0eIsolationLevel\x12\x1f\n" +
 	"\x1bISOLATION_LEVEL_UNSPECIFIED\x10\x00\x12$\n" +
 	" ISOLATION_LEVEL_READ_UNCOMMITTED\x10\x01\x12\"\n" +
