@@ -20,7 +20,8 @@ func newGCCommand() *cobra.Command {
 		Use:   "gc",
 		Short: "List or remove the leftovers of failed copies and deletes",
 		Long: `Lists what failed copies and interrupted deletes have left in the store, unfinished
-multipart uploads too, and that nothing has touched for the grace period.
+multipart uploads too, and that nothing has touched for the grace period. It also
+lists the copies of hosted logs' tails that are no longer needed.
 
 It may run beside sidecars. A short grace period can make a running copy start
 again, but never removes one that has succeeded.`,

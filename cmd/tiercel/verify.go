@@ -20,8 +20,8 @@ func newVerifyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "verify",
 		Short: "Check the store for damage",
-		Long: `Checks manifests, the sizes of objects, the states of hosted logs, and that no
-offsets are missing. It fails if anything is damaged or could not be checked.
+		Long: `Checks manifests, the sizes of objects, the states and tails of hosted logs, and
+that no offsets are missing. It fails if anything is damaged or could not be checked.
 It never writes, and may run beside sidecars. Only --deep needs the keyring.`,
 		Example: `  tiercel verify --config tiercel.properties
   tiercel verify --set store.url=s3://archive/cluster-1 --topic events --deep`,

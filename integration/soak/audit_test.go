@@ -17,6 +17,7 @@ import (
 
 	"github.com/tiercel/tiercel/internal/repair"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/tail"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -66,6 +67,7 @@ func (s *soak) audit() {
 		}
 		s.count("records read back at the end", h.acked.Load()-start)
 	}
+	s.await(proc, "the trimming of the journal", s.recordsInTails)
 	proc.end()
 
 	var verified repair.VerifyReport
@@ -78,6 +80,18 @@ func (s *soak) audit() {
 	for _, what := range []string{"store faults", "segments handed in", "records read and compared"} {
 		assert.Positive(s.t, s.counts[what], what)
 	}
+}
+
+// recordsInTails names a piece, or an entry that is large enough for a record.
+func (s *soak) recordsInTails() (key string) {
+	options := minio.ListObjectsOptions{Prefix: prefix + "/" + tail.Prefix, Recursive: true}
+	for object := range s.store.Client(s.t).ListObjects(s.t.Context(), s.store.Bucket, options) {
+		require.NoError(s.t, object.Err)
+		if object.Size >= 1<<10 {
+			key = object.Key
+		}
+	}
+	return key
 }
 
 // await polls until check returns "". Any other result says what is still missing.
@@ -148,6 +162,8 @@ func (s *soak) requireOnly(dirs []string) {
 			delete(missing, key)
 		case strings.Contains(dir, "/hosted/") && states[dir] < 2:
 			states[dir]++
+		case strings.HasPrefix(key, tail.Prefix) && object.Size < 1<<10:
+			s.count("entries that stay in the journal, with no records", 1)
 		case strings.HasPrefix(name, "collecting-") && time.Since(object.LastModified) < time.Hour:
 			s.count("markers of killed collectors, which gc keeps for an hour", 1)
 		default:

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"strconv"
+	"strings"
 	"sync/atomic"
 
 	"github.com/stretchr/testify/require"
@@ -32,6 +33,9 @@ type hostedLog struct {
 	topic       string
 	partition   int32
 	recordBytes int
+	durability  pb.Durability
+	// refusedAsFormer is set when a sidecar that was replaced says so.
+	refusedAsFormer atomic.Bool
 	// The log ends at acked, or at tried if the last append took effect but its reply was lost.
 	acked, tried atomic.Int64
 	// DeleteRecords has moved the log's start to at least cutAcked, and at most cutTried.
@@ -87,11 +91,15 @@ func (h *hostedLog) produce(proc *process, r *rand.Rand) {
 		h.tried.Store(base + 1 + r.Int64N(16))
 	}
 	end := h.tried.Load()
-	request := &pb.AppendRequest{Topic: h.topic, Partition: h.partition, ExpectedBaseOffset: &base}
+	request := &pb.AppendRequest{Topic: h.topic, Partition: h.partition, ExpectedBaseOffset: &base, Durability: h.durability}
 	for offset := base; offset < end; offset++ {
 		request.Records = append(request.Records, &pb.Record{Value: h.soak.value(h.name(), offset, h.recordBytes)})
 	}
 	reply, err := proc.log.Append(proc, request)
+	if proc.replaced.Load() && strings.Contains(status.Convert(err).Message(), "another writer has taken over") {
+		h.refusedAsFormer.Store(true)
+		return
+	}
 	if repeated && status.Code(err) == codes.FailedPrecondition {
 		offsets, ok := h.offsets(proc)
 		if !ok {
@@ -113,7 +121,11 @@ func (h *hostedLog) produce(proc *process, r *rand.Rand) {
 }
 
 func (h *hostedLog) deleteRecords(proc *process, r *rand.Rand) {
-	before := max(h.acked.Load()-r.Int64N(2000), h.cutTried.Load())
+	h.deleteBefore(proc, h.acked.Load()-r.Int64N(2000))
+}
+
+func (h *hostedLog) deleteBefore(proc *process, before int64) {
+	before = max(before, h.cutTried.Load())
 	if before == 0 {
 		return
 	}

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -35,7 +36,13 @@ type plan struct {
 	// The sidecar is killed at its write number killAtWrite to the store, or after duration if that comes first.
 	killAtWrite int
 	duration    time.Duration
+	// disk numbers the data.dir. settings come after the usual ones.
+	disk     int
+	settings []string
+	noKafka  bool
 }
+
+func (p plan) dataDir() string { return fmt.Sprint("data", p.disk) }
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
 
@@ -63,21 +70,26 @@ type process struct {
 	log      pb.LogServiceClient
 	segments pb.SegmentServiceClient
 	exited   chan struct{}
+	// replaced is true once another sidecar may have adopted the logs.
+	replaced atomic.Bool
 }
 
 func (s *soak) logPath() string { return filepath.Join(s.dir, "sidecar.log") }
 
 // start returns once the sidecar listens, or has been killed.
 func (s *soak) start(name string, p plan) *process {
-	args := []string{"serve"}
-	for _, setting := range []string{
-		"listen=unix://" + s.socket, "data.dir=data", "segment.roots=" + s.dir,
+	args, socket := []string{"serve"}, filepath.Join(s.sockets, p.dataDir())
+	for _, setting := range append([]string{
+		"listen=unix://" + socket, "data.dir=" + p.dataDir(), "segment.roots=" + s.dir,
 		"store.url=s3://" + s.store.Bucket + "/" + prefix, "store.endpoint=" + s.proxy.URL, "store.driver=" + p.driver,
 		"store.compression=" + p.compression, "store.upload.part.bytes=5MiB", "store.stall.timeout.ms=1500",
 		"log.local.retention.bytes=0", "remote.log.manager.task.interval.ms=300",
-		"cache.memory.bytes=16MiB", "cache.disk.bytes=16MiB", "kafka.listen=" + s.kafka.address,
-	} {
+		"cache.memory.bytes=16MiB", "cache.disk.bytes=16MiB", "log.remote.tail.ms=500",
+	}, p.settings...) {
 		args = append(args, "--set", setting)
+	}
+	if !p.noKafka {
+		args = append(args, "--set", "kafka.listen="+s.kafka.address)
 	}
 	if p.encrypted {
 		args = append(args, "--set", "store.encryption.keyring="+s.keyring())
@@ -103,7 +115,7 @@ func (s *soak) start(name string, p plan) *process {
 		}
 	}()
 	for deadline := time.Now().Add(time.Minute); pause(ctx, 5*time.Millisecond); {
-		if conn, err := net.Dial("unix", s.socket); err == nil {
+		if conn, err := net.Dial("unix", socket); err == nil {
 			_ = conn.Close()
 			break
 		} else if time.Now().After(deadline) {
@@ -111,7 +123,7 @@ func (s *soak) start(name string, p plan) *process {
 			proc.kill()
 		}
 	}
-	proc.conn, err = grpc.NewClient("unix://"+s.socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	proc.conn, err = grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(s.t, err)
 	proc.log, proc.segments = pb.NewLogServiceClient(proc.conn), pb.NewSegmentServiceClient(proc.conn)
 	return proc
@@ -184,7 +196,7 @@ func (s *soak) runUntilKilled(n uint64, p plan) {
 }
 
 func (s *soak) damageMetadata(how string, r *rand.Rand) {
-	path := filepath.Join(s.dir, "data", "metadata.db")
+	path := filepath.Join(s.dir, plan{}.dataDir(), "metadata.db")
 	content, err := os.ReadFile(path)
 	if how == "" || err != nil || len(content) == 0 {
 		return

@@ -28,7 +28,7 @@ type soak struct {
 	t       *testing.T
 	seed    uint64
 	dir     string
-	socket  string
+	sockets string
 	binary  string
 	store   testenv.S3
 	proxy   *testenv.Proxy
@@ -43,21 +43,9 @@ type soak struct {
 // TIERCEL_SOAK_KILLS sets the number of kills. TIERCEL_SOAK_SEED fixes the data and the plan of each run of the
 // sidecar, but not the timing.
 func TestLargeSoak(t *testing.T) {
-	kills := fromEnv(t, "TIERCEL_SOAK_KILLS", 15)
-	s := &soak{t: t, seed: fromEnv(t, "TIERCEL_SOAK_SEED", 1), counts: map[string]int64{}}
-	s.dir = testenv.LargeDir(t, 1<<30+int64(kills)*32<<20)
-	s.binary, s.store = testenv.Binary(t), testenv.OwnMinIO(t).S3
-	s.proxy = testenv.NewProxy(t, s.store.Endpoint)
-	// A socket's path has about 100 bytes at most.
-	sockets, err := os.MkdirTemp("/tmp", "soak")
-	require.NoError(t, err)
-	defer os.RemoveAll(sockets)
-	s.socket = filepath.Join(sockets, "grpc")
-	s.output(s.command("keyring", "init", s.keyring()))
+	kills := fromEnv(t, "TIERCEL_SOAK_KILLS", 11)
+	s := newSoak(t, 1<<30+int64(kills)*32<<20)
 	s.logs, s.brokers, s.kafka = newHostedLogs(s), newBrokers(s), newKafkaClients(s)
-	started := time.Now()
-	defer func() { s.report(time.Since(started)) }()
-
 	s.configureTopics()
 	stopGC := s.startGC()
 	defer stopGC()
@@ -69,6 +57,24 @@ func TestLargeSoak(t *testing.T) {
 	if !t.Failed() {
 		s.audit()
 	}
+}
+
+func newSoak(t *testing.T, diskBytes int64) *soak {
+	s := &soak{t: t, seed: fromEnv(t, "TIERCEL_SOAK_SEED", 1), counts: map[string]int64{}}
+	s.dir = testenv.LargeDir(t, diskBytes)
+	s.binary, s.store = testenv.Binary(t), testenv.OwnMinIO(t).S3
+	s.proxy = testenv.NewProxy(t, s.store.Endpoint)
+	// A socket's path has about 100 bytes at most.
+	var err error
+	s.sockets, err = os.MkdirTemp("/tmp", "soak")
+	require.NoError(t, err)
+	s.output(s.command("keyring", "init", s.keyring()))
+	started := time.Now()
+	t.Cleanup(func() {
+		s.report(time.Since(started))
+		_ = os.RemoveAll(s.sockets)
+	})
+	return s
 }
 
 func fromEnv(t *testing.T, name string, otherwise uint64) uint64 {

@@ -175,5 +175,5 @@ func (a *adopter) sweepJournal(ctx context.Context, journal *tail.Journal) error
 			lookUp = floors[log] == math.MaxInt64
 		}
 	}
-	return errors.Join(err, journal.Sweep(ctx, floors))
+	return errors.Join(err, journal.Replace(ctx, floors), journal.Trim(ctx, floors))
 }

@@ -87,7 +87,7 @@ func (b *modelBucket) create(apply func() error, format string, args ...any) err
 
 func (b *modelBucket) noteChange() {
 	b.changed, b.world.changed = true, true
-	clear(b.world.views)
+	clear(b.world.recoverable)
 }
 
 func (b *modelBucket) landLateWrite() {
@@ -124,7 +124,7 @@ func (b *modelBucket) Put(_ context.Context, r store.PutRequest) error {
 			b.world.noteTailObject(r.Key, text)
 		}
 		if isState && (b.newest[number] == nil || state.Number > b.newest[number].Number) {
-			b.newest[number] = state
+			b.newest[number], b.world.mayHaveLost = state, true
 		}
 		return nil
 	}, "put %s %v", r.Key, what)
@@ -231,7 +231,8 @@ func (b *modelBucket) remove(event string, match func(*modelSegment) bool) error
 			b.world.happened[event]++
 			b.segments = slices.DeleteFunc(b.segments, func(other *modelSegment) bool { return other == s })
 			delete(b.objects, s.id.Dir()+segment.ManifestName)
-			b.changed, b.world.changed = true, true
+			b.noteChange()
+			b.world.mayHaveLost = true
 		}
 	}
 	return nil
@@ -259,14 +260,18 @@ func (r modelRemote) Survey(ctx context.Context, name ids.Partition) (*logstate.
 	if err := r.bucket.request("list the segments"); err != nil {
 		return nil, 0, err
 	}
+	return state, r.bucket.salvage(name, state), nil
+}
+
+func (b *modelBucket) salvage(name ids.Partition, state *logstate.State) int64 {
 	name.TopicID = state.TopicID
-	end, err := state.Salvage(func(offset int64) (*logstate.Summary, error) {
-		if s := r.bucket.holder(name, state.Epochs, offset); s != nil {
+	end, _ := state.Salvage(func(offset int64) (*logstate.Summary, error) {
+		if s := b.holder(name, state.Epochs, offset); s != nil {
 			return &s.Summary, nil
 		}
 		return nil, nil
 	})
-	return state, end, err
+	return end
 }
 
 func (r modelRemote) Locate(_ context.Context, v catalog.View, offset int64) (catalog.Place, error) {
@@ -345,7 +350,7 @@ func (r modelRemote) store(s *modelSegment) error {
 		case old != nil:
 			return nil
 		}
-		r.bucket.segments = append(r.bucket.segments, s)
+		r.bucket.segments, r.mayHaveLost = append(r.bucket.segments, s), true
 		if r.reader != nil {
 			r.bucket.objects[id.Dir()+segment.ManifestName], err = segment.Format.Encode(s.manifest())
 		}

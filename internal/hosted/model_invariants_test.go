@@ -89,7 +89,7 @@ func (w *world) check() {
 		}
 	}
 	if w.withTail {
-		w.checkTails(w.bucket.changed)
+		w.checkTails()
 	}
 	if !w.changed {
 		return

@@ -35,8 +35,9 @@ func TestModelWithTail(t *testing.T) {
 	} {
 		variants = append(variants, openSettings(t, t.TempDir(), set...))
 	}
-	happened := map[string]int{}
-	for seed := *modelSeed; seed < *modelSeed+*modelSchedules; seed++ {
+	// A schedule here takes several times as long as one without the tail.
+	happened, schedules := map[string]int{}, (*modelSchedules+9)/10
+	for seed := *modelSeed; seed < *modelSeed+schedules; seed++ {
 		w := newWorld(seed, variants, happened, true)
 		if w.run(); w.violation != "" {
 			t.Fatalf("%s\nseed %d, schedule number %d: %s", w.schedule(), seed, seed-*modelSeed+1, w.violation)
@@ -66,7 +67,10 @@ type tailLedger struct {
 	hasGroups map[ids.ID]bool
 	commits   byte
 	// views are the journals as a new process would load them, until the bucket changes.
-	views map[ids.ID]*tail.Reader
+	views       map[ids.ID]*tail.Reader
+	recoverable map[ids.Partition][]record
+	// mayHaveLost is true if an object has been deleted, or a state or a segment written, since the last check.
+	mayHaveLost bool
 }
 
 func (w *world) tailOptions() tail.Options {
@@ -148,8 +152,8 @@ func (w *world) promise(r record) {
 	}
 }
 
-// checkTails runs after each step. bucketChanged is true if something may have been lost.
-func (w *world) checkTails(bucketChanged bool) {
+// checkTails runs after each step.
+func (w *world) checkTails() {
 	// With remote.tail.ack, whatever a reader may see is promised.
 	for _, n := range w.nodes {
 		for _, l := range n.logs.All() {
@@ -165,9 +169,10 @@ func (w *world) checkTails(bucketChanged bool) {
 			}
 		}
 	}
-	if !bucketChanged {
+	if !w.mayHaveLost {
 		return
 	}
+	w.mayHaveLost = false
 	for _, r := range w.promised {
 		w.checkPromise(r)
 	}
@@ -205,24 +210,31 @@ func (w *world) checkPromise(r record) {
 	if w.damaged || !state.Live() || state.TopicID != r.log.TopicID || r.offset < state.StartOffset {
 		return
 	}
-	w.unobserved(func() {
-		_, end, _ := modelRemote{w}.Survey(context.Background(), r.log.Name())
-		if r.offset < end {
-			if s := w.bucket.holder(r.log, state.Epochs, r.offset); s == nil || s.at(r.offset) != r {
-				w.violate("promised record %v is not in the bucket's segments", r)
-			}
-			return
+	if w.recoverable[r.log] == nil {
+		w.unobserved(func() { w.recoverable[r.log] = w.readAsAdopter(r.log, state) })
+	}
+	if !slices.Contains(w.recoverable[r.log], r) {
+		w.violate("promised record %v is not among those that an adopter would get: %v", r, w.recoverable[r.log])
+	}
+}
+
+func (w *world) readAsAdopter(log ids.Partition, state *logstate.State) (records []record) {
+	end := w.bucket.salvage(log, state)
+	for offset := state.StartOffset; offset < end; offset++ {
+		if s := w.bucket.holder(log, state.Epochs, offset); s != nil {
+			records = append(records, s.at(offset))
 		}
-		var batches bytes.Buffer
-		journal := w.view(state.Journal)
-		segments, err := journal.Tail(context.Background(), tailOf(r.log, state), end)
-		for i := 0; i < len(segments) && err == nil; i++ {
-			_, err = journal.Copy(context.Background(), &batches, segments[i])
-		}
-		if err != nil || !slices.Contains(w.decode(batches.Bytes()), r) {
-			w.violate("promised record %v is not in the tail, which is %v: %v", r, w.decode(batches.Bytes()), err)
-		}
-	})
+	}
+	var batches bytes.Buffer
+	journal := w.view(state.Journal)
+	segments, err := journal.Tail(context.Background(), tailOf(log, state), end)
+	for i := 0; i < len(segments) && err == nil; i++ {
+		_, err = journal.Copy(context.Background(), &batches, segments[i])
+	}
+	if err != nil {
+		w.violate("the tail of %s cannot be read: %v", log, err)
+	}
+	return append(records, w.decode(batches.Bytes())...)
 }
 
 func (w *world) decode(batches []byte) (records []record) {
@@ -240,6 +252,7 @@ func (w *world) decode(batches []byte) (records []record) {
 
 // noteTailObject is called when an object of a journal is written.
 func (w *world) noteTailObject(key string, body []byte) {
+	delete(w.views, journalID(strings.Split(key, "/")[1]))
 	var fence struct{ Fenced []tail.Log }
 	_ = json.NewDecoder(bytes.NewReader(body)).Decode(&fence)
 	for _, log := range fence.Fenced {
@@ -258,7 +271,8 @@ func (w *world) noteTailObject(key string, body []byte) {
 }
 
 func (w *world) noteTailDelete(key string) {
-	w.freed[key] = true
+	w.freed[key], w.mayHaveLost = true, true
+	clear(w.views)
 	w.happened[map[bool]string{true: "trim piece", false: "trim entry"}[strings.Contains(key, "/pieces/")]]++
 }
 

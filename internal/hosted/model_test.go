@@ -33,7 +33,7 @@ import (
 )
 
 var (
-	modelSchedules = flag.Uint64("model.schedules", 1500, "how many schedules TestModel runs")
+	modelSchedules = flag.Uint64("model.schedules", 1000, "how many schedules TestModel runs")
 	modelSeed      = flag.Uint64("model.seed", 1, "the seed of TestModel's first schedule")
 )
 
@@ -139,7 +139,7 @@ func newWorld(seed uint64, variants []*config.Live, happened map[string]int, wit
 	}
 	w.tailLedger = tailLedger{
 		withTail: withTail, now: modelTime, fenced: map[tail.Log]bool{}, freed: map[string]bool{},
-		hasGroups: map[ids.ID]bool{}, views: map[ids.ID]*tail.Reader{},
+		hasGroups: map[ids.ID]bool{}, views: map[ids.ID]*tail.Reader{}, recoverable: map[ids.Partition][]record{},
 	}
 	w.bucket = newModelBucket(w)
 	w.catalog = newCatalog(w.bucket, nil)

@@ -39,6 +39,8 @@ const (
 	Probe  = "probe"
 	// Summary is that of a partition which no longer has a segment.
 	Summary = "summary"
+	// Tail is an entry of a journal, or a piece, whose records are all tiered, deleted or adopted.
+	Tail = "tail"
 )
 
 // Leftover is what one piece of work has left behind.
@@ -118,6 +120,9 @@ func (c *collector) run(ctx context.Context) error {
 	}
 	if err == nil {
 		err = c.collectSummaries(ctx, partitions)
+	}
+	if err == nil {
+		err = c.collectTails(ctx)
 	}
 	if err != nil {
 		return err

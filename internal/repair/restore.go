@@ -61,9 +61,12 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 	if err != nil {
 		return Restored{}, err
 	}
-	l, _, err := s.lineage(ctx, options.Partition)
+	l, tail, err := s.lineageWithTail(ctx, options.Partition)
 	if err != nil {
 		return Restored{}, err
+	}
+	if tail.damage != nil && (options.ToOffset == nil || *options.ToOffset >= l.End) {
+		return Restored{}, fmt.Errorf("%w; --to-offset %d restores what comes before", tail.damage, l.End-1)
 	}
 	wanted, err := options.choose(l)
 	if err != nil {
@@ -77,6 +80,11 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 	if err != nil {
 		return Restored{}, err
 	}
+	tailFiles, err := tail.restore(ctx, work, wanted)
+	if err != nil {
+		return Restored{}, err
+	}
+	files = append(files, tailFiles...)
 	result, err := summarize(files, wanted)
 	if err != nil {
 		return Restored{}, err

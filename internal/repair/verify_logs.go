@@ -52,6 +52,7 @@ func (v *verifier) checkLogs(ctx context.Context) {
 		group.Go(func() error { v.checkStates(ctx, name, keys); return nil })
 	}
 	_ = group.Wait()
+	v.checkTails(ctx)
 	v.report.Partitions = int64(len(v.partitions))
 	for p := range v.partitions {
 		if ctx.Err() == nil {

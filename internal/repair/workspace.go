@@ -123,6 +123,8 @@ func (w *workspace) write(name string, fill func(io.Writer) error) error {
 	return errors.Join(err, file.Close())
 }
 
+func (w *workspace) rename(from, to string) error { return os.Rename(w.path(from), w.path(to)) }
+
 // publish renames the staged directory to the partition's name. First it removes what an earlier run has left, which is
 // every file not in names, and writes the small files.
 func (w *workspace) publish(names []string, small map[string][]byte) error {

@@ -46,8 +46,8 @@ type Plan struct {
 	ForPieces []Log
 	// NeedsEntry is true if an entry with Carry would let others go.
 	NeedsEntry bool
-	// HoldsRecords is false if every log's tail is tiered, deleted or adopted.
-	HoldsRecords bool
+	// Replaceable has those others, once every log's tail is tiered, deleted or adopted.
+	Replaceable []store.Object
 
 	dead        []*entry
 	carry       []logRun
@@ -73,8 +73,9 @@ func (j *Journal) Plan(floors map[Log]int64) (p Plan) {
 			uses[e] = new(use)
 		}
 	}
+	holdsRecords := false
 	for _, log := range sortedLogs(j.runs) {
-		p.HoldsRecords = noteUses(uses, log, j.runs[log], floors[log]) || p.HoldsRecords
+		holdsRecords = noteUses(uses, log, j.runs[log], floors[log]) || holdsRecords
 	}
 	groups, forPieces := j.newestGroups(), map[Log]bool{}
 	room, oldMs := max(maxEntries, maxEntriesPerLog*len(j.runs)), j.Now().Add(-MaxAge).UnixMilli()
@@ -93,10 +94,17 @@ func (j *Journal) Plan(floors map[Log]int64) (p Plan) {
 			p.dead = append(p.dead, e)
 		case len(u.spent) > 0:
 			p.NeedsEntry, p.carry, p.carryGroups = true, append(p.carry, u.runs...), p.carryGroups || e == groups
+			if !holdsRecords {
+				p.Replaceable = append(p.Replaceable, j.objectOf(e))
+			}
 		}
 	}
 	p.ForPieces = sortedLogs(forPieces)
 	return p
+}
+
+func (j *Journal) objectOf(e *entry) store.Object {
+	return store.Object{Key: j.key(e.number), Size: e.size, Modified: time.UnixMilli(e.WrittenMs)}
 }
 
 // noteUses reports whether any of a log's records are still needed.
@@ -153,7 +161,7 @@ func (j *Journal) Dead(ctx context.Context, floors map[Log]int64) ([]store.Objec
 	entries, pieces, err := j.dead(ctx, floors)
 	var objects []store.Object
 	for _, e := range entries {
-		objects = append(objects, store.Object{Key: j.key(e.number), Size: e.size, Modified: time.UnixMilli(e.WrittenMs)})
+		objects = append(objects, j.objectOf(e))
 	}
 	for _, p := range pieces {
 		j.notePiece(p.log, p.next)
@@ -198,19 +206,14 @@ func (j *Journal) Trim(ctx context.Context, floors map[Log]int64) error {
 	return cmp.Or(listErr, err)
 }
 
-// Sweep is Trim for a journal that another process owns. Once no log needs the journal, it also
-// writes the entry that lets the last records go. It does not before, since that makes a live
-// owner check all its logs.
-func (j *Journal) Sweep(ctx context.Context, floors map[Log]int64) error {
-	if p := j.Plan(floors); p.NeedsEntry && !p.HoldsRecords {
-		lastWrite := j.LastWrite()
-		err := j.Append(ctx, func(d *Draft) error {
-			d.index.WrittenMs = lastWrite.UnixMilli()
-			return j.Carry(ctx, d, floors)
-		})
-		if err != nil {
-			return err
-		}
+// Replace is for a journal that another process owns. It writes the entry that lets the Replaceable
+// ones go. It waits until no log needs the journal, since the entry makes a live owner check all its logs.
+func (j *Journal) Replace(ctx context.Context, floors map[Log]int64) error {
+	if len(j.Plan(floors).Replaceable) == 0 {
+		return nil
 	}
-	return j.Trim(ctx, floors)
+	return j.Append(ctx, func(d *Draft) error {
+		d.index.WrittenMs = j.LastWrite().UnixMilli()
+		return j.Carry(ctx, d, floors)
+	})
 }
