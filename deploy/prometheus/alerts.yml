@@ -63,6 +63,20 @@ groups:
         annotations:
           summary: "Copies of {{ $labels.topic }} keep failing on {{ $labels.instance }}."
 
+      - alert: TiercelTailOverdue
+        expr: tiercel_tail_overdue_seconds > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Records of {{ $labels.topic }} are only on the disk of {{ $labels.instance }}, for longer than remote.tail.ms."
+
+      - alert: TiercelTailFailing
+        expr: tiercel_tail_failing == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write, check or trim its journal. tiercel status says why."
+
       - alert: TiercelCopyLag
         expr: tiercel_remote_copy_lag_seconds > 3600
         for: 5m

@@ -236,3 +236,29 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tiercel, instance: bad}
             exp_annotations: {summary: "Consumer groups keep failing to commit their offsets on bad."}
+
+  - name: 'TiercelTailOverdue: a short outage does not count'
+    interval: 1m
+    input_series:
+      - {series: 'tiercel_tail_overdue_seconds{job="tiercel",instance="bad",topic="t"}', values: 1+60x20}
+      - {series: 'tiercel_tail_overdue_seconds{job="tiercel",instance="good",topic="t"}', values: 0 30 90 0x20}
+    alert_rule_test:
+      - {alertname: TiercelTailOverdue, eval_time: 4m}
+      - alertname: TiercelTailOverdue
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tiercel, instance: bad, topic: t}
+            exp_annotations: {summary: "Records of t are only on the disk of bad, for longer than remote.tail.ms."}
+
+  - name: 'TiercelTailFailing: it must last'
+    interval: 1m
+    input_series:
+      - {series: 'tiercel_tail_failing{job="tiercel",instance="bad"}', values: 1x40}
+      - {series: 'tiercel_tail_failing{job="tiercel",instance="good"}', values: 1x10 0x30}
+    alert_rule_test:
+      - {alertname: TiercelTailFailing, eval_time: 29m}
+      - alertname: TiercelTailFailing
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tiercel, instance: bad}
+            exp_annotations: {summary: "bad cannot write, check or trim its journal. tiercel status says why."}

@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tiercel/tiercel/internal/testenv"
+	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
 const kafkaTopic = "produced"
@@ -50,6 +51,9 @@ func (k *kafkaClients) client(options ...kgo.Opt) *kgo.Client {
 }
 
 func (k *kafkaClients) createTopic(proc *process) {
+	// gRPC is answered only once the listener is up too.
+	_, err := pb.NewAdminServiceClient(proc.conn).GetStatus(proc, &pb.GetStatusRequest{})
+	require.NoError(k.soak.t, err)
 	request := kmsg.CreateTopicsRequest{Topics: []kmsg.CreateTopicsRequestTopic{{
 		Topic: kafkaTopic, NumPartitions: int32(len(k.logs)), ReplicationFactor: 1,
 		Configs: []kmsg.CreateTopicsRequestTopicConfig{{Name: "segment.bytes", Value: new("128KiB")}},
