@@ -26,6 +26,7 @@ import (
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/segment"
+	"github.com/tiercel/tiercel/internal/tail"
 	"github.com/tiercel/tiercel/internal/testenv/testlog"
 	"github.com/tiercel/tiercel/metadata"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
@@ -222,6 +223,12 @@ func (r *rig) objects() (keys []string) {
 	listing, err := r.bucket.List(r.ctx, listAll)
 	require.NoError(r.t, err)
 	for _, object := range listing.Objects {
+		// A journal keeps its fences, its fillers and its newest entry, but no records.
+		if strings.HasPrefix(object.Key, tail.Prefix) {
+			if content, _ := os.ReadFile(filepath.Join(r.storeDir, object.Key)); !bytes.Contains(content, []byte(`"block"`)) {
+				continue
+			}
+		}
 		keys = append(keys, object.Key)
 	}
 	uploads, err := r.bucket.ListUploads(r.ctx, listAllUploads)

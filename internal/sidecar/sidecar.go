@@ -97,12 +97,15 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 	if err := s.checkStore(); err != nil {
 		return err
 	}
-	if err := s.openGroups(); err != nil {
+	options := hosted.Options{Settings: s.settings, Tier: s.tier, SidecarID: s.id, Log: s.log}
+	if err := s.openGroups(); err == nil {
+		options.Groups = s.groups
+	} else if s.settings.Config().Kafka.Listen != "" {
 		return err
+	} else {
+		s.log.Warn("consumer groups' offsets are neither shipped nor adopted", "error", err)
 	}
-	s.logs, err = hosted.Open(hosted.Options{
-		Settings: s.settings, Tier: s.tier, SidecarID: s.id, Log: s.log, Groups: s.groups,
-	})
+	s.logs, err = hosted.Open(options)
 	if err != nil {
 		return fmt.Errorf("log.dirs: %w", err)
 	}
