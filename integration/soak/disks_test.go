@@ -126,7 +126,9 @@ func (s *diskSoak) live(n uint64, ending string, plans *rand.Rand) {
 				before := h.acked.Load()
 				if h.produce(proc, r); h.acked.Load() > before {
 					acknowledge()
-					s.kafka.produce(proc, r)
+					if h == s.logs[0] {
+						s.kafka.produce(proc, r)
+					}
 				} else if h.refusedAsFormer.Swap(false) {
 					refused.Add(1)
 					return
