@@ -137,3 +137,27 @@ func TestLargeDataDirectoryIsUpgradedAndRolledBack(t *testing.T) {
 		}
 	})
 }
+
+func TestLargeReleaseIgnoresTheTailAndCannotAdoptALogThatWaitsForIt(t *testing.T) {
+	eachCoding(t, func(c *cluster) {
+		const acked = "acked"
+		t, records := c.t, textRecords("owner", 0, 5)
+		owner := c.start(c.current, t.TempDir())
+		owner.alter(hostedTopic, map[string]string{"remote.tail.ms": "1000"})
+		owner.tier(hostedTopic, records[:4])
+		owner.append(hostedTopic, encode(records[4]))
+		owner.stop()
+		require.Equal(t, 1, c.verify(c.released))
+		c.requireGCRemovesOnlyALeftover(c.released)
+		c.requireRestores(c.released, hostedTopic, records[:4])
+		c.requireRestores(c.current, hostedTopic, records)
+
+		s := c.start(c.current, t.TempDir())
+		s.alter(acked, map[string]string{"remote.tail.ack": "true"})
+		s.append(acked, encode(records[0]))
+		release := c.start(c.released, t.TempDir())
+		_, err := release.AdoptLog(t.Context(), &pb.AdoptLogRequest{Topic: acked})
+		require.ErrorContains(t, err, "upgrade Tiercel")
+		require.Contains(t, release.call(c.released, "adopt", "--topic", hostedTopic), "the next record gets offset 4")
+	})
+}

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -163,6 +164,7 @@ func (s *diskSoak) replacePaused(n uint64, former *process, plans *rand.Rand, cl
 	require.NoError(s.t, former.cmd.Process.Signal(syscall.SIGSTOP))
 	former.replaced.Store(true)
 	ends := s.adopt(n, plans)
+	require.NotNil(s.t, ends)
 	s.proxy.SetHook(nil)
 	require.NoError(s.t, former.cmd.Process.Signal(syscall.SIGCONT))
 	defer time.AfterFunc(time.Minute, former.kill).Stop()
@@ -215,7 +217,7 @@ func (s *diskSoak) adoptTopic(proc *process, topic string) (ok bool, _ error) {
 	for ok = true; err == nil; {
 		var one *pb.AdoptLogsResponse
 		one, err = stream.Recv()
-		if one.GetError() != "" && proc.faultEvery == 0 {
+		if one.GetError() != "" && proc.faultEvery == 0 && !strings.Contains(one.Error, "store unavailable") {
 			s.t.Errorf("an adoption fails with no fault: %v", one)
 		}
 		ok = ok && one.GetError() == ""

@@ -1,8 +1,10 @@
 package soak
 
 import (
+	"bytes"
 	"context"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -139,6 +141,13 @@ func (proc *process) faultHook(r *rand.Rand) func(testenv.Request) testenv.Fault
 	var mu sync.Mutex
 	started, writes := time.Now(), 0
 	return func(request testenv.Request) testenv.Fault {
+		// MinIO locks a key while it waits for the body. A paused sidecar would hold that lock, and with it the adoption.
+		if size := request.HTTP.ContentLength; proc.noKafka && size > 0 && size < 1<<20 {
+			body, err := io.ReadAll(request.HTTP.Body)
+			if request.HTTP.Body = io.NopCloser(bytes.NewReader(body)); err != nil {
+				return testenv.Fault{Reset: true}
+			}
+		}
 		mu.Lock()
 		defer mu.Unlock()
 		if request.HTTP.Method != "GET" {

@@ -58,7 +58,14 @@ func (t tier) storeRecovered(
 	if snapshot != nil {
 		src.Indexes = []segment.Index{{Type: pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT, Data: segment.InMemory(snapshot)}}
 	}
-	if _, err := t.Copy(ctx, src, new(atomic.Int64)); err != nil {
+	_, err = t.Copy(ctx, src, new(atomic.Int64))
+	// An adopter that was cut short may have left the same records under this id, with other compression or encryption.
+	if errkind.Exists.Has(err) {
+		id.ID = ids.NewID()
+		m.RemoteLogSegmentId = id.Proto()
+		_, err = t.Copy(ctx, src, new(atomic.Int64))
+	}
+	if err != nil {
 		return base, err
 	}
 	return next, nil

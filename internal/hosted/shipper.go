@@ -23,6 +23,9 @@ const (
 	retryDelay = time.Second
 )
 
+// longAgo is when something is due that cannot wait.
+var longAgo = time.Unix(0, 0)
+
 // shipAfter is when records are due, which leaves the rest of an interval for syncs and the store.
 func shipAfter(interval time.Duration) time.Duration { return interval / 5 * 3 }
 
@@ -140,6 +143,9 @@ func (s *shipper) schedule(l *Log) {
 	if w.needsPieces {
 		s.piecing.Kick()
 	}
+	if w.announces {
+		w.dueAt = longAgo
+	}
 	s.wake(w.dueAt)
 }
 
@@ -174,7 +180,9 @@ type waiting struct {
 	urgent bool
 	// hasRecords is true if there are records for an entry, and unnamed if there are pieces for one.
 	hasRecords, unnamed bool
-	needsPieces, idle   bool
+	// announces is true if a segment's copy is waiting for an entry, which need not have its records.
+	announces         bool
+	needsPieces, idle bool
 }
 
 func (l *Log) waiting() waiting {
@@ -187,8 +195,8 @@ func (l *Log) waiting() waiting {
 	w.hasRecords = (wanted || len(t.arrivals) > 0 && w.interval >= 0) && t.pieceUntil <= max(t.stored, t.inPieces)
 	progress := w.hasRecords || t.pieces.Next > t.stored
 	switch {
-	case t.sealed > t.announced, wanted && progress:
-		w.dueAt, w.urgent = time.Unix(0, 0), true
+	case wanted && progress:
+		w.dueAt, w.urgent = longAgo, true
 	case progress && len(t.arrivals) > 0 && w.interval >= 0:
 		w.dueAt = t.arrivals[0].at.Add(shipAfter(w.interval))
 	}
@@ -196,7 +204,8 @@ func (l *Log) waiting() waiting {
 		w.dueAt, w.urgent = t.retryAt, false
 	}
 	w.hasRecords = w.hasRecords && !t.retryAt.After(l.logs.tails.Now())
-	w.idle = w.dueAt.IsZero() && !w.needsPieces && !w.unnamed
+	w.announces = t.sealed > t.announced
+	w.idle = w.dueAt.IsZero() && !w.announces && !w.needsPieces && !w.unnamed
 	return w
 }
 
@@ -241,9 +250,8 @@ func (s *shipper) agenda() (a agenda) {
 		}
 	}
 	for _, w := range all {
-		if w.urgent {
-			a.due = true
-		} else {
+		a.due = a.due || w.urgent || w.announces
+		if !w.urgent {
 			consider(w.dueAt, w.interval)
 		}
 	}
@@ -257,7 +265,7 @@ func (s *shipper) agenda() (a agenda) {
 	}
 	for _, w := range all {
 		w.hasRecords = w.hasRecords && (isDue(w.dueAt) || w.interval >= 0 && w.interval <= longest)
-		if w.hasRecords || w.unnamed || isDue(w.dueAt) {
+		if w.hasRecords || w.unnamed || w.announces || isDue(w.dueAt) {
 			a.logs = append(a.logs, w)
 		}
 	}

@@ -58,7 +58,7 @@ func (ls *Logs) checkGroups() {
 	if _, exist := ls.Groups.Export(); exist {
 		s := ls.shipper(ls.journal)
 		s.mu.Lock()
-		s.groupsAt, s.groupsUnsure = time.Unix(0, 0), s.groupsAt.IsZero()
+		s.groupsAt, s.groupsUnsure = longAgo, s.groupsAt.IsZero()
 		s.mu.Unlock()
 		s.writing.Kick()
 	}
@@ -94,7 +94,7 @@ func (s *shipper) hurryGroups() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.groupsAt.IsZero() {
-		s.groupsAt = time.Unix(0, 0)
+		s.groupsAt = longAgo
 	}
 }
 

@@ -241,6 +241,10 @@ func TestAnAdoptionThatStopsAfterItsFenceLosesNothing(t *testing.T) {
 	n := r.neighbour()
 	n.bucket.fail("put", "manifest.json")
 	require.Error(t, errOf(n.Adopt(n.ctx, t0, AdoptOptions{})))
+	// What it has left looks as it would with other compression.
+	leftovers, _ := filepath.Glob(filepath.Join(r.storeDir, "t/*/0/*/segment.log"))
+	require.Len(t, leftovers, 1)
+	r.flip(leftovers[0], 0, 1)
 	r.later(time.Hour)
 	r.tick()
 	r.tick()

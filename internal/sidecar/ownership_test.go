@@ -46,7 +46,7 @@ func (r *rig) awaitLost(topic string) {
 
 func TestALogOutlivesItsDisk(t *testing.T) {
 	t.Parallel()
-	r := newRig(t)
+	r := newRig(t, withoutTail)
 	r.alter("t", map[string]string{"retention.bytes": "1GiB"})
 	r.fill("t", 0, 3)
 	r.awaitTiered("t", 3)
@@ -88,7 +88,7 @@ func TestALogKeepsItsOverridesWhenOnlyTheDataDirIsLost(t *testing.T) {
 
 func TestAFormerOwnersLateSegmentIsNotPartOfTheLog(t *testing.T) {
 	t.Parallel()
-	old := newRig(t)
+	old := newRig(t, withoutTail)
 	old.fill("t", 0, 1)
 	old.awaitTiered("t", 1)
 	arrived, release := old.steps.hold(func(s step) bool { return s.is("put", segment.ManifestName) })
@@ -123,11 +123,11 @@ func TestAFormerOwnersLateSegmentIsNotPartOfTheLog(t *testing.T) {
 
 func TestACopyOfADiskCannotForkALog(t *testing.T) {
 	t.Parallel()
-	r := newRig(t)
+	r := newRig(t, withoutTail)
 	r.fill("t", 0, 1)
 	r.awaitOffsets("t", 0, 100, 100)
 	r.stop()
-	twin := r.neighbour()
+	twin := r.neighbour(withoutTail)
 	twin.stop()
 	require.NoError(t, os.RemoveAll(twin.dataDir))
 	require.NoError(t, os.CopyFS(twin.dataDir, os.DirFS(r.dataDir)))

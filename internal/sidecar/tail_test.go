@@ -21,6 +21,8 @@ import (
 	"github.com/tiercel/tiercel/store"
 )
 
+const withoutTail = "log.remote.tail.ms=-1"
+
 func writesTail(s step) bool { return s.writes() && strings.HasPrefix(s.key, tail.Prefix) }
 
 func (r *rig) appendAt(topic string, offset int64, durability pb.Durability) error {
@@ -104,7 +106,7 @@ func TestAPlannedMoveKeepsRecordsProducersSettingsAndOffsets(t *testing.T) {
 	for sequence := range int32(3) {
 		if w.requireCode(nil, w.produce(sequenced("t", sequence)).ErrorCode); sequence == 0 {
 			c.roll("t")
-			c.awaitTiered("t", 1)
+			c.awaitOffsets("t", 0, 1, 1)
 		}
 	}
 	require.NoError(t, c.commit(commitOf("behind", "t", 2)))

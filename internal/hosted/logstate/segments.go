@@ -19,7 +19,7 @@ func (s State) SegmentID(name ids.Partition, baseOffset int64) ids.SegmentID {
 }
 
 // RecoveredSegmentID is for a segment that an adopter makes of the tail. It follows from the
-// content, so it collides neither with the former owner's copy nor with another adopter's.
+// content, so an attempt resumes the one before it, and never collides with the former owner's copy.
 func (s State) RecoveredSegmentID(name ids.Partition, baseOffset, nextOffset int64, snapshot []byte) ids.SegmentID {
 	name.TopicID = s.TopicID
 	seed := fmt.Appendf(nil, "recovered %s %d %d %d %d ", s.TopicID, name.Number, s.Epoch(), baseOffset, nextOffset)
