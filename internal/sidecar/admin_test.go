@@ -75,8 +75,8 @@ func TestADamagedLogIsOfflineAloneUntilItIsAdopted(t *testing.T) {
 	requireCode(t, codes.DataLoss, r.tryProduce("bad", hundred(2)), "00000000000000000100.log")
 	requireCode(t, codes.DataLoss, r.fetchOne(t, "bad", 100, 0).err)
 	r.produce("good", hundred(1))
-	assert.Equal(t, [2]int64{0, 100}, r.adopt("bad"))
-	r.requireRecords("bad", 0, 0, 100)
+	assert.Equal(t, [2]int64{0, 200}, r.adopt("bad"), "the tail has the records that the disk has lost")
+	r.requireRecords("bad", 0, 0, 200)
 }
 
 func TestAHealthWatchDoesNotHoldUpShutdown(t *testing.T) {
