@@ -73,7 +73,7 @@ type process struct {
 	segments pb.SegmentServiceClient
 	exited   chan struct{}
 	// replaced is true once another sidecar may have adopted the logs.
-	replaced atomic.Bool
+	replaced *atomic.Bool
 }
 
 func (s *soak) logPath() string { return filepath.Join(s.dir, "sidecar.log") }
@@ -103,6 +103,7 @@ func (s *soak) start(name string, p plan) *process {
 
 	ctx, cancel := context.WithCancel(context.Background())
 	proc := &process{Context: ctx, plan: p, soak: s, cmd: s.command(args...), exited: make(chan struct{})}
+	proc.replaced = new(atomic.Bool)
 	proc.cmd.Stdout, proc.cmd.Stderr = out, out
 	running := make(chan struct{})
 	proc.kill = func() { <-running; cancel(); _ = proc.cmd.Process.Kill() }
