@@ -33,7 +33,8 @@ func TestAivenUsersSwitchWithARestart(t *testing.T) {
 		b.tierThroughAiven(root, private, public)
 
 		for i, format := range []testaiven.Format{
-			{ChunkBytes: 100_000}, {ChunkBytes: 700_000, Encrypted: true}, {ChunkBytes: 2 << 20, Compressed: true, Encrypted: true},
+			{ChunkBytes: 100_000}, {ChunkBytes: 700_000, Encrypted: true},
+			{ChunkBytes: 2 << 20, Compressed: true, Encrypted: true},
 		} {
 			t.Logf("tiering with Aiven's plugin: %+v", format)
 			b.set("rsm.config.chunk.size="+strconv.Itoa(format.ChunkBytes),

@@ -30,19 +30,20 @@ func TestWhatCannotBeReadIsNamed(t *testing.T) {
 	replace := func(old, with string) func([]byte) []byte {
 		return func(text []byte) []byte { return bytes.Replace(text, []byte(old), []byte(with), 1) }
 	}
+	only := func(text string) func([]byte) []byte { return func([]byte) []byte { return []byte(text) } }
 	for want, test := range map[string]struct {
 		kind   errkind.Kind
 		change func([]byte) []byte
 	}{
-		`has version "2" of Aiven's format`:               {errkind.Precondition, func([]byte) []byte { return []byte(`{"version":"2","chunkIndex":7}`) }},
-		"Iceberg mode":                                    {errkind.Precondition, func([]byte) []byte { return []byte("PFA1\x00\x01") }},
-		`the key "retired", which store.aiven.keys lacks`: {errkind.Precondition, replace(testaiven.KeyID, "retired")},
-		"larger than the limit":                           {errkind.Precondition, replace(`"later":1`, `"later":"`+strings.Repeat("x", 2*mib)+`"`)},
-		"it has no version":                               {errkind.DataLoss, replace(`"version"`, `"v"`)},
-		"unexpected end of JSON":                          {errkind.DataLoss, func(text []byte) []byte { return text[:100] }},
-		"it describes another segment":                    {errkind.DataLoss, replace(`"startOffset":7`, `"startOffset":6`)},
-		`unknown type "other"`:                            {errkind.DataLoss, replace(`"fixed"`, `"other"`)},
-		"chunk 0 has 1000 bytes":                          {errkind.DataLoss, replace(`"transformedChunkSize":1028`, `"transformedChunkSize":1027`)},
+		`has version "2" of Aiven's format`: {errkind.Precondition, only(`{"version":"2","chunkIndex":7}`)},
+		"Iceberg mode":                      {errkind.Precondition, only("PFA1\x00\x01")},
+		`"retired", which store.aiven.keys`: {errkind.Precondition, replace(testaiven.KeyID, "retired")},
+		"larger than the limit":             {errkind.Precondition, replace("{", "{"+strings.Repeat(" ", 2*mib))},
+		"it has no version":                 {errkind.DataLoss, replace(`"version"`, `"v"`)},
+		"unexpected end of JSON":            {errkind.DataLoss, func(text []byte) []byte { return text[:100] }},
+		"it describes another segment":      {errkind.DataLoss, replace(`"startOffset":7`, `"startOffset":6`)},
+		`unknown type "other"`:              {errkind.DataLoss, replace(`"fixed"`, `"other"`)},
+		"chunk 0 has 1000 bytes":            {errkind.DataLoss, replace(`Size":1028`, `Size":1027`)},
 	} {
 		r := newRig(t)
 		w := r.write(testaiven.Format{ChunkBytes: 1000, Encrypted: true}, small)
@@ -67,7 +68,8 @@ func TestKeyFilesAreReadAsPeopleSaveThem(t *testing.T) {
 	}
 	open := func(keys string) error {
 		r := newRig(t, keys)
-		_, err := r.newCache(cache.Options{}).Open(t.Context(), r.write(testaiven.Format{ChunkBytes: 1000, Encrypted: true}, small).SegmentID)
+		w := r.write(testaiven.Format{ChunkBytes: 1000, Encrypted: true}, small)
+		_, err := r.newCache(cache.Options{}).Open(t.Context(), w.SegmentID)
 		return err
 	}
 	require.NoError(t, open(save("\ufeff"+strings.ReplaceAll(string(good), "\n", "\r\n"))))
@@ -88,7 +90,9 @@ func TestKeyFilesAreReadAsPeopleSaveThem(t *testing.T) {
 func TestAWrongURLIsNamedAtStart(t *testing.T) {
 	dir := t.TempDir()
 	testaiven.Segment{Format: testaiven.Format{ChunkBytes: 1000}, Partition: orders, Log: small}.Write(t, dir+"/a/tiered/")
-	for _, key := range []string{"b/db/orders/data/1.parquet", "b/db/orders/metadata/" + ids.NewID().String() + ".puffin", "c/data/1.parquet"} {
+	for _, key := range []string{
+		"b/db/orders/data/1.parquet", "b/db/orders/metadata/" + ids.NewID().String() + ".puffin", "c/data/1.parquet",
+	} {
 		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, key)), 0o700))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, key), nil, 0o600))
 	}
@@ -160,7 +164,9 @@ func FuzzChunkIndex(f *testing.F) {
 	f.Add([]byte{0, 0, 0, 2, 0, 0, 0, 128, 1, 0, 0, 0, 0, 29}, int32(100), int32(101), false)
 	f.Fuzz(func(t *testing.T, packed []byte, chunkBytes, fileBytes int32, compressed bool) {
 		for _, frame := range [][]byte{packed, testaiven.Compress(packed)} {
-			index := chunkIndex{Type: "variable", OriginalChunkSize: chunkBytes, OriginalFileSize: fileBytes, TransformedChunks: frame}
+			index := chunkIndex{
+				Type: "variable", OriginalChunkSize: chunkBytes, OriginalFileSize: fileBytes, TransformedChunks: frame,
+			}
 			c, err := index.parse(compressed, sealBytes)
 			if err != nil {
 				continue

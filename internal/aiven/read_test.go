@@ -41,7 +41,8 @@ func TestEveryFormatReadsBackAtAnyPosition(t *testing.T) {
 
 				offset := s.StartOffset + random.Int64N(s.EndOffset-s.StartOffset)
 				want := (offset - s.StartOffset) / 3 * int64(batchBytes)
-				for _, target := range []segment.Target{segment.Offset(offset), segment.Timestamp(testlog.FirstTimestamp + 10*offset)} {
+				byTime := segment.Timestamp(testlog.FirstTimestamp + 10*offset)
+				for _, target := range []segment.Target{segment.Offset(offset), byTime} {
 					position, err := s.Seek(t.Context(), target)
 					require.NoError(t, err)
 					require.Zero(t, position%int64(batchBytes))
@@ -51,7 +52,8 @@ func TestEveryFormatReadsBackAtAnyPosition(t *testing.T) {
 			}
 			for kind, field := range map[pb.IndexType]string{
 				pb.IndexType_INDEX_TYPE_OFFSET: "offset", pb.IndexType_INDEX_TYPE_TIMESTAMP: "timestamp",
-				pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT: "producerSnapshot", pb.IndexType_INDEX_TYPE_LEADER_EPOCH: "leaderEpoch",
+				pb.IndexType_INDEX_TYPE_PRODUCER_SNAPSHOT: "producerSnapshot",
+				pb.IndexType_INDEX_TYPE_LEADER_EPOCH:      "leaderEpoch",
 			} {
 				index, err := s.Index(t.Context(), kind)
 				require.NoError(t, err)
@@ -70,7 +72,7 @@ func TestAnIndexOfSeveralPiecesReadsBack(t *testing.T) {
 	aborts := testlog.Value(0, 0, 5*mib/2, false)
 	for name, format := range testaiven.Formats(mib) {
 		r := newRig(t)
-		w := testaiven.Segment{Format: format, Partition: orders, Log: testlog.Batch(0, 0, 1, nil), Aborts: aborts}.Write(t, r.prefix)
+		w := testaiven.Segment{Format: format, Partition: orders, Log: small, Aborts: aborts}.Write(t, r.prefix)
 		index, err := r.open(w).Index(t.Context(), pb.IndexType_INDEX_TYPE_TRANSACTION)
 		require.NoError(t, err)
 		for _, start := range []int64{2 * mib, 0} {
@@ -244,7 +246,9 @@ func TestClaimedSizesTakeNoMemory(t *testing.T) {
 	wideFrame := wide.EncodeAll(log, nil)
 	wideFrame[5] = 19 << 3 // The frame's header now asks for a window of 512 MiB.
 	variable := func(chunkBytes, fileBytes int, packed []byte) map[string]any {
-		return map[string]any{"type": "variable", "originalChunkSize": chunkBytes, "originalFileSize": fileBytes, "transformedChunks": packed}
+		return map[string]any{
+			"type": "variable", "originalChunkSize": chunkBytes, "originalFileSize": fileBytes, "transformedChunks": packed,
+		}
 	}
 	for name, test := range map[string]struct {
 		format     testaiven.Format
@@ -256,14 +260,17 @@ func TestClaimedSizesTakeNoMemory(t *testing.T) {
 			"type": "fixed", "originalChunkSize": huge, "originalFileSize": huge, "finalTransformedChunkSize": huge + 28,
 		}, nil, "raise memory.budget.bytes"},
 		"chunks of one byte": {testaiven.Format{}, map[string]any{
-			"type": "fixed", "originalChunkSize": 1, "originalFileSize": huge, "transformedChunkSize": 1, "finalTransformedChunkSize": 1,
+			"type": "fixed", "originalChunkSize": 1, "originalFileSize": huge,
+			"transformedChunkSize": 1, "finalTransformedChunkSize": 1,
 		}, nil, "passes the end"},
 		"too many compressed chunks": {testaiven.Format{Compressed: true}, variable(1, huge, nil), nil, "the limit is 262144"},
 		"an index that inflates": {
-			testaiven.Format{Compressed: true}, variable(mib, huge, testaiven.Compress(make([]byte, 64*mib))), nil, "does not hold the sizes",
+			testaiven.Format{Compressed: true}, variable(mib, huge, testaiven.Compress(make([]byte, 64*mib))),
+			nil, "does not hold the sizes",
 		},
 		"a wide window": {
-			testaiven.Format{Compressed: true}, variable(huge, huge, testaiven.PackSizes([]int{len(wideFrame)})), wideFrame, "cannot be decoded",
+			testaiven.Format{Compressed: true}, variable(huge, huge, testaiven.PackSizes([]int{len(wideFrame)})),
+			wideFrame, "cannot be decoded",
 		},
 	} {
 		r := newRig(t)
@@ -297,7 +304,8 @@ func TestManyReadersShareASmallBudget(t *testing.T) {
 	}
 	var segments []*cache.Segment
 	for range 12 {
-		s, err := c.Open(t.Context(), r.write(testaiven.Format{ChunkBytes: mib / 2, Compressed: true, Encrypted: true}, log).SegmentID)
+		w := r.write(testaiven.Format{ChunkBytes: mib / 2, Compressed: true, Encrypted: true}, log)
+		s, err := c.Open(t.Context(), w.SegmentID)
 		require.NoError(t, err)
 		segments = append(segments, s)
 	}

@@ -51,7 +51,8 @@ func openSource(t testing.TB, settings ...string) (*Source, config.Config, error
 
 func newRig(t *testing.T, settings ...string) *rig {
 	r := &rig{t: t, prefix: t.TempDir() + "/kafka-"}
-	source, c, err := openSource(t, append([]string{"store.aiven.url=file://" + r.prefix, testaiven.KeysSetting(t)}, settings...)...)
+	settings = append([]string{"store.aiven.url=file://" + r.prefix, testaiven.KeysSetting(t)}, settings...)
+	source, c, err := openSource(t, settings...)
 	require.NoError(t, err)
 	r.source, r.Bucket, source.bucket, r.budget = source, source.bucket, r, limit.NewBudget(c.MemoryBudgetBytes)
 	r.own, err = fs.Open(t.TempDir())
