@@ -45,6 +45,7 @@ func newKafkaClients(s *soak) *kafkaClients {
 
 func (k *kafkaClients) client(options ...kgo.Opt) *kgo.Client {
 	client, err := kgo.NewClient(append(options, kgo.SeedBrokers(k.address), kgo.MetadataMinAge(50*time.Millisecond),
+		kgo.AlwaysRetryEOF(), // A kill just after a connection opens would otherwise be taken for missing SASL.
 		kgo.RetryBackoffFn(func(int) time.Duration { return 50 * time.Millisecond }))...)
 	require.NoError(k.soak.t, err)
 	return client
