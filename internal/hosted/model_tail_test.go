@@ -305,6 +305,15 @@ var modelBatchBytes = int64(len(testlog.Batch(0, 0, 0, []byte{0})))
 type modelRange struct {
 	*bytes.Reader
 	next int64
+	log  *modelLog
+}
+
+// Read is how batches get into an entry or a piece.
+func (r modelRange) Read(p []byte) (int, error) {
+	if r.next > r.log.synced && !r.log.closed {
+		r.log.world.violate("offset %d of %s is shipped before it is synced", r.next-1, r.log.dir)
+	}
+	return r.Reader.Read(p)
 }
 
 func (r modelRange) NextOffset() int64 { return r.next }
@@ -323,7 +332,7 @@ func (d *modelDisk) read(local localLog, offset, maxBytes int64) (batchRange, er
 		r := s.records[offset-s.base]
 		batches = append(batches, testlog.Batch(offset, r.epoch, 0, []byte{r.value})...)
 	}
-	return modelRange{bytes.NewReader(batches), offset}, nil
+	return modelRange{bytes.NewReader(batches), offset, log}, nil
 }
 
 func (modelRemote) producersAt(context.Context, ids.Partition, logstate.State) ([]byte, error) {

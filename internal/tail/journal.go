@@ -102,6 +102,8 @@ type entry struct {
 	// permanent is true for a fence or a filler.
 	permanent bool
 	damage    error
+	// hasRecords is true if any of its runs has a block.
+	hasRecords bool
 }
 
 type placedRun struct {
@@ -239,6 +241,7 @@ func (j *Journal) add(e *entry, newestBefore int64) {
 	j.entries[e.number], j.top = e, max(j.top, e.number)
 	for _, r := range e.Runs {
 		j.runs[r.Log] = append(j.runs[r.Log], placedRun{r.Run, e})
+		e.hasRecords = e.hasRecords || r.inline()
 	}
 	for _, log := range e.Fenced {
 		j.fenced[log] = true

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -157,11 +158,15 @@ func (j *Journal) Carry(ctx context.Context, d *Draft, floors map[Log]int64) err
 }
 
 // Dead returns the entries and pieces that nothing needs, by floors as in Plan. Any process may delete them.
+// While the journal has an owner, it leaves out the small entries with no records, which that owner trims.
 func (j *Journal) Dead(ctx context.Context, floors map[Log]int64) ([]store.Object, error) {
 	entries, pieces, err := j.dead(ctx, floors)
 	var objects []store.Object
+	owned := slices.ContainsFunc(slices.Collect(maps.Values(floors)), func(floor int64) bool { return floor < math.MaxInt64 })
 	for _, e := range entries {
-		objects = append(objects, j.objectOf(e))
+		if e.hasRecords || !owned {
+			objects = append(objects, j.objectOf(e))
+		}
 	}
 	for _, p := range pieces {
 		j.notePiece(p.log, p.next)
@@ -175,7 +180,7 @@ func (j *Journal) dead(ctx context.Context, floors map[Log]int64) ([]*entry, []p
 	return j.Plan(floors).dead, pieces, err
 }
 
-// Trim deletes what Dead returns.
+// Trim deletes the entries and pieces that nothing needs.
 func (j *Journal) Trim(ctx context.Context, floors map[Log]int64) error {
 	entries, pieces, listErr := j.dead(ctx, floors)
 	var keys []string
