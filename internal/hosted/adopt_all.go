@@ -12,6 +12,7 @@ import (
 	"github.com/tiercel/tiercel/internal/hosted/logstate"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/remote/catalog"
+	"github.com/tiercel/tiercel/internal/tail"
 )
 
 // adoptedTogether is how many logs share a fence. They take appends before the next ones are begun.
@@ -82,13 +83,14 @@ func (ls *Logs) choose(ctx context.Context, wanted Selection) (chosen []ids.Part
 			owners[state.Owner]++
 		}
 	}
-	if matches == 0 && wanted.Owner == "" {
-		return nil, errkind.NotFound.Errorf("the store has no hosted log%s", strings.TrimSuffix(" of topic "+wanted.Topic, " of topic "))
-	}
-	if matches == 0 {
+	switch {
+	case matches == 0 && wanted.Owner != "":
 		return nil, ls.checkHasWritten(ctx, wanted.Owner)
-	}
-	if wanted == (Selection{}) && len(owners) > 1 {
+	case matches == 0 && wanted.Topic != "":
+		return nil, errkind.NotFound.Errorf("the store has no hosted log of topic %s", wanted.Topic)
+	case matches == 0:
+		return nil, errkind.NotFound.Errorf("the store has no hosted log: check store.url")
+	case wanted == Selection{} && len(owners) > 1:
 		var counts []string
 		for _, owner := range slices.Sorted(maps.Keys(owners)) {
 			counts = append(counts, fmt.Sprintf("%.40q has %d", owner, owners[owner]))
@@ -101,7 +103,7 @@ func (ls *Logs) choose(ctx context.Context, wanted Selection) (chosen []ids.Part
 
 // checkHasWritten tells an owner whose logs have all been adopted from a name that is mistyped.
 func (ls *Logs) checkHasWritten(ctx context.Context, owner string) error {
-	journal := ls.newAdopter(AdoptOptions{}).journalOf(journalID(owner))
+	journal := tail.Open(journalID(owner), ls.tails)
 	if err := journal.Load(ctx); err != nil || journal.News() > 0 {
 		return err
 	}

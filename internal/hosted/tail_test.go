@@ -53,7 +53,8 @@ func (r *rig) tick() {
 }
 
 func (r *rig) tryAppendRemotely(p ids.Partition, value string) error {
-	written, err := r.BeginAppend(r.ctx, p, testlog.Batch(0, 0, testlog.FirstTimestamp, []byte(value)), localog.AppendOptions{}, true)
+	batch := testlog.Batch(0, 0, testlog.FirstTimestamp, []byte(value))
+	written, err := r.BeginAppend(r.ctx, p, batch, localog.AppendOptions{}, true)
 	if err == nil {
 		_, err = written.Wait(r.ctx)
 	}
@@ -272,6 +273,25 @@ func TestARestoredDiskDoesNotReuseOffsetsThatTheTailHas(t *testing.T) {
 	require.ErrorContains(t, r.tryAppendRemotely(t0, "c"), "another writer has taken over")
 	assert.EqualValues(t, 2, r.adopt(t0))
 	assert.Equal(t, []string{"a", "b"}, r.stored())
+}
+
+func TestACopyOfADiskCannotTierOverTheTail(t *testing.T) {
+	r := newRig(t, withTail)
+	r.appendRemotely("a")
+	twin := r.neighbour(withTail)
+	twin.stop()
+	r.stop()
+	require.NoError(t, os.CopyFS(filepath.Join(twin.dataDir, "logs/t-0"), os.DirFS(filepath.Join(r.dataDir, "logs/t-0"))))
+	twin.id = r.id
+	twin.start()
+	twin.tick()
+	twin.seal("other")
+	r.start()
+	r.appendRemotely("b")
+	require.ErrorContains(t, twin.pass(t0), "another writer has taken over")
+	n := r.neighbour()
+	n.adopt(t0)
+	assert.Equal(t, []string{"a", "b"}, n.stored())
 }
 
 func TestDamageInATailIsGivenUpOnlyWhenAsked(t *testing.T) {

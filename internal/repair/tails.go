@@ -159,7 +159,9 @@ func (s *Store) eachJournal(
 }
 
 // floorsOf leaves out a log whose state cannot be read, which therefore keeps its tail.
-func floorsOf(ctx context.Context, known *catalog.Catalog, journal *tail.Reader, wanted func(tail.Log) bool) (map[tail.Log]int64, error) {
+func floorsOf(
+	ctx context.Context, known *catalog.Catalog, journal *tail.Reader, wanted func(tail.Log) bool,
+) (map[tail.Log]int64, error) {
 	logs, err := journal.Logs(ctx)
 	floors, found := map[tail.Log]int64{}, make([]*int64, len(logs))
 	err = cmp.Or(err, journal.InParallel(len(logs), func(i int) error {

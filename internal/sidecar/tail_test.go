@@ -175,7 +175,8 @@ func TestRestoreVerifyAndGCKnowTheTail(t *testing.T) {
 	require.NoError(t, err)
 	defer tools.Close()
 	restore := func(to *int64) (offsets []int64, _ error) {
-		restored, err := tools.Restore(r.ctx, repair.RestoreOptions{Partition: ids.Partition{Topic: "t"}, To: t.TempDir(), ToOffset: to})
+		options := repair.RestoreOptions{Partition: ids.Partition{Topic: "t"}, To: t.TempDir(), ToOffset: to}
+		restored, err := tools.Restore(r.ctx, options)
 		paths, _ := filepath.Glob(filepath.Join(restored.Dir, "*.log"))
 		for _, path := range paths {
 			content, _ := os.ReadFile(path)
