@@ -58,7 +58,10 @@ func (c *Coordinator) Import(offsets []byte, ends map[ids.Partition]int64, all b
 	}
 	var writes []*write
 	for id := range c.groups {
-		exported[id] = exported[id]
+		// A group that is only here may have offsets to lower.
+		if _, ok := exported[id]; !ok {
+			exported[id] = change{}
+		}
 	}
 	for id, stored := range exported {
 		g := c.groups[id]

@@ -102,7 +102,7 @@ func (t tier) readProducers(ctx context.Context, v catalog.View, visit func(kafk
 	if err != nil {
 		return err
 	}
-	stored, err := t.Tier.Open(ctx, place.ID)
+	stored, err := t.Open(ctx, place.ID)
 	if errkind.NotFound.Has(err) {
 		return errkind.DataLoss.Errorf("%w", err)
 	} else if err != nil {

@@ -70,7 +70,7 @@ func (r *rig) appendRemotely(values ...string) {
 
 // holding returns the files of the entries and pieces that have a text in them.
 func (r *rig) holding(text string) (paths []string) {
-	require.NoError(r.t, filepath.WalkDir(r.storeDir, func(path string, entry fs.DirEntry, err error) error {
+	require.NoError(r.t, filepath.WalkDir(r.storeDir, func(path string, _ fs.DirEntry, err error) error {
 		if content, _ := os.ReadFile(path); strings.Contains(path, tail.Prefix) && strings.Contains(string(content), text) {
 			paths = append(paths, path)
 		}
