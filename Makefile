@@ -76,15 +76,17 @@ test-compose: ## Run the suite against the MinIO of integration/docker-compose.y
 
 test-scale: ## Count the requests that reading a partition of 10,000 segments takes
 	TIERCEL_TEST_SCALE=1 go test -count=1 -v -timeout 30m -run '^TestLargePartitionIsCheap' ./internal/sidecar
+	go test -count=1 -v -timeout 30m -run '^TestRequestsDoNotGrow' ./internal/hosted -tail.partitions=5000
 
 test-model: ## Run 100,000 schedules of the model of hosted logs; takes SCHEDULES
-	go test -count=1 -v -timeout 60m -run '^TestModel$$' ./internal/hosted -model.schedules=$(or $(SCHEDULES),100000)
+	go test -count=1 -v -timeout 60m -run '^TestModel' ./internal/hosted -model.schedules=$(or $(SCHEDULES),100000)
 
 test-tier: ## Run the model of three replicas, and tier a segment past 4 GiB (18 GiB of free disk); takes SEEDS
 	TIERCEL_TEST_TIER=1 go test -count=1 -v -timeout 60m -run '^(TestModel|TestSegmentPast4GiB)$$' ./tier -model.seeds=$(or $(SEEDS),200)
 
-soak: ## Kill a busy sidecar 200 times, behind a faulty store
-	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak' ./integration/soak
+soak: ## Kill a busy sidecar 200 times behind a faulty store, and 1,000 times with lost disks
+	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak$$' ./integration/soak
+	TIERCEL_SOAK_KILLS=1000 go test -count=1 -v -timeout 60m -run '^TestLargeSoakWithLostDisks' ./integration/soak
 
 .PHONY: bench bench-sidecar bench-localog bench-kafka
 

@@ -159,13 +159,13 @@ func (o Offsets) readable(uncommitted bool) int64 {
 }
 
 func outOfRange(offset int64, o Offsets) error {
-	kind := ErrTiered
+	kind, first := ErrTiered, o.LocalStart
 	if offset < o.Start {
-		kind = ErrDeleted
+		kind, first = ErrDeleted, o.Start
 	} else if offset > o.End {
-		kind = ErrPastEnd
+		kind, first = ErrPastEnd, o.Start
 	}
-	return fmt.Errorf("%w: %d is not from %d to %d", kind, offset, o.LocalStart, o.End)
+	return fmt.Errorf("%w: %d is not from %d to %d", kind, offset, first, o.End)
 }
 
 func (l *Log) notify() {

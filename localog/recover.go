@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/localog/internal/index"
 )
@@ -238,6 +239,17 @@ func (r *recovery) trim() error {
 	return &CorruptError{s.file.Path(), 0, fmt.Sprintf("offset %d is too far from the segment's base", s.Next-1)}
 }
 
+// startWithoutCheckpoint never guesses too high for a tiered log, whose records before the start get deleted.
+func (r *recovery) startWithoutCheckpoint() int64 {
+	base := r.segments[0].base
+	if !r.found.has(kafkafile.Tiered) {
+		return base
+	} else if len(r.epochs) > 0 && r.epochs[0].Offset < base {
+		return r.epochs[0].Offset
+	}
+	return 0
+}
+
 // resume makes what was found durable, and clears away the rest.
 func (r *recovery) resume() error {
 	l := r.Log
@@ -246,7 +258,7 @@ func (r *recovery) resume() error {
 	}
 	l.syncedOffset = l.active().Next
 	if r.point == nil {
-		l.saved = restartPoint(0, Origin{FirstOffset: l.segments[0].base, StartOffset: l.segments[0].base})
+		l.saved = restartPoint(0, Origin{FirstOffset: l.segments[0].base, StartOffset: r.startWithoutCheckpoint()})
 		l.saved.Restarting = false
 		if err := l.createCheckpoint(l.dir, l.saved, syncMark{}); err != nil {
 			return err

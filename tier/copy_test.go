@@ -141,7 +141,9 @@ func TestGapsAndAnEmptySegmentAreTiered(t *testing.T) {
 		for _, offset := range []int64{1 << 32, 1<<32 + 7, 1 << 34} {
 			want = append(want, record{"compacted", hour(len(want))})
 			batch := testlog.Batch(offset, 3, hour(len(want)-1), []byte("compacted"))
-			require.NoError(t, r.Replicate(batch, localog.Offsets{HighWatermark: offset + 1}, localog.AppendOptions{}))
+			_, err := r.local.AppendAsFollower(batch, localog.AppendOptions{})
+			require.NoError(t, err)
+			r.local.AdvanceHighWatermark(offset + 1)
 		}
 		r.roll()
 		require.Zero(t, r.local.Segments()[0].Size)

@@ -21,6 +21,9 @@ var (
 	// ErrConflict means that the bucket or the leader has another history than this log can have. Two logs
 	// share a topic id, or an epoch was used twice.
 	ErrConflict = errors.New("histories conflict")
+	// ErrLeaderChanged means that a replica does not lead, or not in the epoch in which it was followed.
+	// Call [Log.Follow] with the present leader.
+	ErrLeaderChanged = errors.New("the leader has changed")
 )
 
 // remoteError gives the failure of a call to the sidecar its sentinel.

@@ -72,22 +72,22 @@ func Example() {
 // remoteLeader is the broker's own client for the partition's leader.
 type remoteLeader interface {
 	tier.Leader
-	// Fetch answers with the leader's localog.Log.Read of uncommitted records, and with its Offsets.
-	Fetch(ctx context.Context, offset int64) ([]byte, localog.Offsets, error)
+	// Fetch answers with the leader's localog.Log.Read of uncommitted records, and then its tier.Log.Position.
+	Fetch(ctx context.Context, offset int64) ([]byte, tier.Position, error)
 }
 
 // follow replicates from a leader until something fails, or ctx ends.
 func follow(ctx context.Context, orders *tier.Log, local *localog.Log, leader remoteLeader) error {
 	err := orders.Follow(ctx, leader)
 	for err == nil {
-		batches, offsets, fetchErr := leader.Fetch(ctx, local.Offsets().End)
+		batches, position, fetchErr := leader.Fetch(ctx, local.Offsets().End)
 		switch {
 		case errors.Is(fetchErr, localog.ErrOutOfRange): // The leader has released or deleted that offset.
 			err = orders.Follow(ctx, leader)
 		case fetchErr != nil:
 			err = fetchErr
 		default:
-			err = orders.Replicate(batches, offsets, localog.AppendOptions{})
+			err = orders.Replicate(batches, position, localog.AppendOptions{})
 		}
 	}
 	return err
@@ -121,8 +121,10 @@ func ExampleLog_Follow() {
 	fmt.Println(follow(ctx, orders, local, leaderInProcess{leader, leaderLocal}))
 	fmt.Printf("%+v, epochs %v\n", local.Offsets(), local.Epochs())
 	batches, _, err := orders.Read(ctx, 0, localog.ReadOptions{AtLeastOne: true})
-	for record := range batch.Records(must(batches, err)) {
-		fmt.Println(record.Offset, string(record.Value))
+	for rest := must(batches, err); len(rest) > 0; rest = rest[must(batch.ParseHeader(rest)).Size:] {
+		for record, err := range batch.Records(rest) { // This reads one batch.
+			fmt.Println(must(record, err).Offset, string(record.Value))
+		}
 	}
 	// Output:
 	// read 71 bytes up to offset 1; the disk starts at 1
@@ -136,17 +138,17 @@ type leaderInProcess struct {
 	local *localog.Log
 }
 
-func (l leaderInProcess) Fetch(_ context.Context, offset int64) ([]byte, localog.Offsets, error) {
+func (l leaderInProcess) Fetch(_ context.Context, offset int64) ([]byte, tier.Position, error) {
 	found, err := l.local.Read(offset, localog.ReadOptions{MaxBytes: 1 << 20, AtLeastOne: true, Uncommitted: true})
 	if err != nil {
-		return nil, localog.Offsets{}, err
+		return nil, tier.Position{}, err
 	}
 	defer found.Close()
 	if found.Size() == 0 {
-		return nil, localog.Offsets{}, errors.New("caught up") // A broker would call localog.Log.Wait here.
+		return nil, tier.Position{}, errors.New("caught up") // A broker would call localog.Log.Wait here.
 	}
 	batches, err := io.ReadAll(found)
-	return batches, l.local.Offsets(), err
+	return batches, l.Position(), err
 }
 
 // runSidecar runs a sidecar whose store is a directory. It is usually a process of its own, with a bucket.

@@ -21,6 +21,24 @@ type Boundary struct {
 	Start, LocalStart, End int64
 	// LastRemoteEpoch is the leader epoch of the offset before LocalStart, or -1 if that is deleted.
 	LastRemoteEpoch int32
+	// Epoch is as in [Position].
+	Epoch int32
+}
+
+// Position is what a leader adds to its answer to a follower's fetch.
+type Position struct {
+	localog.Offsets
+	// Epoch is the one in which the replica leads, or -1.
+	Epoch int32
+}
+
+// Position returns this replica's position. Call it after reading the batches that it goes with.
+func (l *Log) Position() Position {
+	position := Position{Offsets: l.local.Offsets(), Epoch: -1}
+	if t := l.currentTerm(); t != nil {
+		position.Epoch = t.epoch
+	}
+	return position
 }
 
 // EndOfEpoch is [localog.Log.EndOfEpoch]. If the log lacks the epochs of its remote
@@ -42,6 +60,7 @@ func (l *Log) Boundary(ctx context.Context) (b Boundary, err error) {
 		}
 		return l.local.Err()
 	})
+	b.Epoch = l.Position().Epoch
 	return b, err
 }
 
@@ -50,9 +69,46 @@ func (l *Log) Boundary(ctx context.Context) (b Boundary, err error) {
 // as a new follower's does, it starts again there, and takes the earlier leader epochs from the bucket.
 //
 // Call it for each new leader, after each restart, and whenever the leader's local log answers a fetch with
-// [localog.ErrOutOfRange]. Until it has succeeded, do not call [Log.Replicate].
+// [localog.ErrOutOfRange]. Until it has succeeded, [Log.Replicate] fails.
 func (l *Log) Follow(ctx context.Context, leader Leader) error {
 	l.Resign()
+	first, err := leader.Boundary(ctx)
+	if err != nil {
+		return err
+	} else if first.Epoch < 0 {
+		return fmt.Errorf("%w: the replica to follow does not lead", ErrLeaderChanged)
+	}
+	if err := l.alignWith(ctx, stableLeader{leader, first.Epoch}); err != nil {
+		return err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.followed = &first.Epoch
+	return nil
+}
+
+// stableLeader passes on only answers that were given in one epoch.
+type stableLeader struct {
+	Leader
+	epoch int32
+}
+
+func (s stableLeader) Boundary(ctx context.Context) (Boundary, error) {
+	b, err := s.Leader.Boundary(ctx)
+	if err == nil && b.Epoch != s.epoch {
+		err = fmt.Errorf("%w: it no longer leads in epoch %d", ErrLeaderChanged, s.epoch)
+	}
+	return b, err
+}
+
+func (s stableLeader) EndOfEpoch(ctx context.Context, epoch int32) (found int32, endOffset int64, err error) {
+	if found, endOffset, err = s.Leader.EndOfEpoch(ctx, epoch); err == nil {
+		_, err = s.Boundary(ctx)
+	}
+	return found, endOffset, err
+}
+
+func (l *Log) alignWith(ctx context.Context, leader Leader) error {
 	if err := l.truncateTo(ctx, leader); err != nil {
 		return err
 	}
@@ -74,9 +130,16 @@ func (l *Log) Follow(ctx context.Context, leader Leader) error {
 
 // Replicate takes in the leader's answer to a fetch from the end of this log. It appends the batches, if there are
 // any, and adopts the leader's high watermark and start offset as far as this log reaches.
-func (l *Log) Replicate(batches []byte, leader localog.Offsets, opts localog.AppendOptions) error {
+func (l *Log) Replicate(batches []byte, leader Position, opts localog.AppendOptions) error {
 	if l.currentTerm() != nil {
 		return fmt.Errorf("%w: %s is the leader, so call Follow first", localog.ErrInvalidArgument, l.partition)
+	}
+	l.mu.Lock()
+	followed := l.followed
+	l.mu.Unlock()
+	// In another epoch that replica may have another history, whose high watermark would commit records that it lacks.
+	if followed == nil || *followed != leader.Epoch {
+		return fmt.Errorf("%w: the answer is of epoch %d, which %s has not followed", ErrLeaderChanged, leader.Epoch, l.partition)
 	}
 	if len(batches) > 0 {
 		if err := l.makeRoom(batches); err != nil {

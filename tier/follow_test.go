@@ -72,11 +72,26 @@ func TestAFollowerKeepsTheLastCopyOfRecordsThatTheBucketHasLost(t *testing.T) {
 	follower.requireRecords(want)
 }
 
+func TestAFollowerTakesNothingFromAReplicaThatHasSinceFollowedAnother(t *testing.T) {
+	p := newPartition(t)
+	a := p.replica(tier.Options{}).lead(1)
+	a.write("shared", 1)
+	b := p.replica(tier.Options{}).catchUp(a)
+	a.write("lost", 1)
+	c := p.replica(tier.Options{}).catchUp(a)
+	b.lead(2).write("good", 2)
+	a.catchUp(b)
+	_, err := c.fetch(a, 1<<20, true)
+	require.ErrorIs(t, err, tier.ErrLeaderChanged)
+	require.ErrorIs(t, c.Follow(t.Context(), a), tier.ErrLeaderChanged)
+	require.ErrorIs(t, a.Lead(2), localog.ErrInvalidArgument)
+}
+
 func TestFollowRefusesAFormerLeader(t *testing.T) {
 	p := newPartition(t)
 	former, r := p.replica(tier.Options{}).lead(1), p.replica(tier.Options{}).lead(2)
 	want := r.seal("a", 5)
-	require.ErrorIs(t, r.Replicate(nil, localog.Offsets{}, localog.AppendOptions{}), localog.ErrInvalidArgument)
+	require.ErrorIs(t, r.Replicate(nil, tier.Position{}, localog.AppendOptions{}), localog.ErrInvalidArgument)
 	require.ErrorIs(t, r.Follow(t.Context(), former), tier.ErrConflict)
 	r.requireRecords(want)
 }

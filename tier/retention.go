@@ -110,9 +110,9 @@ func (l *Log) expire(ctx context.Context) error {
 	return nil
 }
 
-// spans returns the remote records and the committed local ones, and the size of the whole log.
+// spans returns the remote records and the committed local ones, and the size of the committed log.
 func (l *Log) spans(ctx context.Context, s snapshot) (spans []span, totalBytes int64, err error) {
-	totalBytes = s.localBytes
+	totalBytes = s.committedBytes
 	err = l.walk(ctx, s.history, s.Start, s.LocalStart, func(p place) (bool, error) {
 		// Replicas roll at different offsets, so copies can overlap. Each counts for the share of it that is used.
 		bytes := int64(float64(p.size) * (float64(p.until-p.from) / float64(p.offsets)))

@@ -1,12 +1,15 @@
 package tier_test
 
 import (
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/tiercel/tiercel/localog"
+	"github.com/tiercel/tiercel/localog/batch"
 	"github.com/tiercel/tiercel/tier"
 )
 
@@ -80,4 +83,27 @@ func TestAFormerLeaderDoesNotDeleteALaterLeadersRecords(t *testing.T) {
 	former.maintain()
 	require.Equal(t, [][2]int64{{0, 4}}, former.remoteRanges())
 	later.requireRecords(want)
+}
+
+func TestUncommittedRecordsDeleteNothing(t *testing.T) {
+	r := newPartition(t).replica(tier.Options{}).lead(1)
+	want := r.seal("a", 5)
+	r.maintain()
+	_, err := r.local.Append(batch.Encode(nil, []batch.Record{{Value: make([]byte, 20_000)}}), localog.AppendOptions{})
+	require.NoError(t, err)
+	require.NoError(t, r.SetRetention(tier.Retention{Bytes: 10_000}))
+	r.maintain()
+	r.requireRecords(want)
+}
+
+func TestTheLossOfTheCheckpointDeletesNothing(t *testing.T) {
+	r := newPartition(t).replica(tier.Options{}).lead(1)
+	want := r.seal("a", 5)
+	r.maintain()
+	dir := r.local.Dir()
+	r.close()
+	require.NoError(t, os.Remove(filepath.Join(dir, "tiercel.checkpoint")))
+	r.open()
+	r.lead(2).maintain()
+	r.requireRecords(want)
 }

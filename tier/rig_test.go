@@ -241,12 +241,11 @@ func (r *replica) fetch(leader *replica, maxBytes int64, withStart bool) (bool, 
 	defer found.Close()
 	batches, err := io.ReadAll(found)
 	require.NoError(r.t, err)
-	offsets := leader.local.Offsets()
+	offsets := leader.Position()
 	if !withStart {
 		offsets.Start = 0
 	}
-	require.NoError(r.t, r.Replicate(batches, offsets, localog.AppendOptions{Buffered: true}))
-	return len(batches) > 0, nil
+	return len(batches) > 0, r.Replicate(batches, offsets, localog.AppendOptions{Buffered: true})
 }
 
 func (r *replica) catchUp(leader *replica) *replica {

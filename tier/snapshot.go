@@ -68,6 +68,8 @@ type snapshot struct {
 	history
 	committed  []segment
 	localBytes int64
+	// committedBytes leaves out each segment that has a record which may still be lost.
+	committedBytes int64
 }
 
 func (l *Log) snapshot() snapshot {
@@ -76,6 +78,9 @@ func (l *Log) snapshot() snapshot {
 	s := snapshot{history: l.history()}
 	for _, info := range all {
 		s.localBytes += info.Size
+		if info.NextOffset <= s.HighWatermark {
+			s.committedBytes += info.Size
+		}
 	}
 	for _, info := range committed {
 		next := sort.Search(len(all), func(i int) bool { return all[i].BaseOffset > info.BaseOffset })

@@ -1,8 +1,11 @@
 package tier
 
 import (
+	"fmt"
 	"slices"
 	"sync"
+
+	"github.com/tiercel/tiercel/localog"
 )
 
 // term is what a leader has done since it was last told to lead. It only saves calls: a new term finds out the same
@@ -23,6 +26,10 @@ type term struct {
 // Lead makes this replica the leader, and starts a leader epoch at the end of the log. Call it again after each
 // restart, with a higher epoch.
 func (l *Log) Lead(epoch int32) error {
+	epochs, t := l.local.Epochs(), l.currentTerm()
+	if len(epochs) > 0 && epochs[len(epochs)-1].Epoch == epoch && (t == nil || t.epoch != epoch) {
+		return fmt.Errorf("%w: epoch %d has been used, and each leadership needs a new one", localog.ErrInvalidArgument, epoch)
+	}
 	if err := l.local.StartEpoch(epoch); err != nil {
 		return err
 	}
@@ -38,7 +45,7 @@ func (l *Log) Resign() { l.setTerm(nil) }
 func (l *Log) setTerm(t *term) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.term = t
+	l.term, l.followed = t, nil
 }
 
 func (l *Log) currentTerm() *term {

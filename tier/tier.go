@@ -5,12 +5,16 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 
+	"github.com/tiercel/tiercel/internal/durable"
+	"github.com/tiercel/tiercel/internal/kafkafile"
 	"github.com/tiercel/tiercel/localog"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -52,7 +56,9 @@ type Log struct {
 	mu        sync.Mutex // guards what follows, and is never held across I/O
 	retention Retention
 	term      *term // nil unless this replica leads
-	err       error // of the last pass
+	// followed is the leader epoch that the last Follow brought this log in line with, or nil.
+	followed *int32
+	err      error // of the last pass
 }
 
 // New joins a local log to the sidecar behind conn. The log needs a topic id, and a
@@ -68,6 +74,9 @@ func New(local *localog.Log, conn grpc.ClientConnInterface, opts Options) (*Log,
 			localog.ErrInvalidArgument, local.Dir())
 	}
 	if err := opts.Retention.validate(); err != nil {
+		return nil, err
+	}
+	if err := markTiered(local.Dir()); err != nil {
 		return nil, err
 	}
 	opts.Interval = cmp.Or(opts.Interval, defaultInterval)
@@ -118,4 +127,14 @@ func (l *Log) Status() Status {
 
 func (l *Log) segmentID(id string) *pb.RemoteLogSegmentId {
 	return &pb.RemoteLogSegmentId{Topic: l.partition.Topic, TopicId: l.topicID, Partition: l.partition.Index, Id: id}
+}
+
+// markTiered tells localog that the log may start before its first local segment. Otherwise the loss of
+// its checkpoint would move the start offset there, and a leader would then delete all that is in the bucket.
+func markTiered(dir string) error {
+	path := filepath.Join(dir, kafkafile.Tiered)
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	return durable.WriteFile(path, nil)
 }

@@ -150,7 +150,7 @@ func applyChanges(forTopic bool, before, set map[string]string, del []string) (m
 		if asksForCompaction(key, set[key]) {
 			return nil, invalidf("%s", describeCompaction(key))
 		}
-		if forTopic && isFixed(key) {
+		if isFixed(key) {
 			if err := checkFixed(key, set[key]); err != nil {
 				return nil, err
 			}
@@ -165,7 +165,7 @@ func applyChanges(forTopic bool, before, set map[string]string, del []string) (m
 		}
 	}
 	for _, key := range del {
-		if _, err := findAlterable(forTopic, key); err != nil && (!forTopic || !isFixed(key)) {
+		if _, err := findAlterable(forTopic, key); err != nil && !isFixed(key) {
 			return nil, err
 		}
 		if _, ok := set[key]; ok {
@@ -184,6 +184,8 @@ func findAlterable(forTopic bool, key string) (*setting, error) {
 	switch s := known[key]; {
 	case s == nil && byKey[key] != nil && byKey[key].topicKey == "":
 		return nil, invalidf("%s is a setting of the sidecar, not of a topic", key)
+	case s == nil && !forTopic && isKafkaKey(key):
+		return nil, invalidf("%s is a setting of Kafka's, which does not apply to Tiercel", key)
 	case s == nil:
 		return nil, invalidError{errors.New(describeUnknown(key, nearest(key, known)))}
 	case !s.alterable():

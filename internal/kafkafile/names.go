@@ -13,6 +13,8 @@ import (
 const (
 	PartitionMetadata = "partition.metadata"
 	LeaderEpochs      = "leader-epoch-checkpoint"
+	// Tiered is Tiercel's own. It is empty, and marks a log whose oldest records may be only in the bucket.
+	Tiered = "tiercel.tiered"
 )
 
 // The suffixes that follow the base offset in the names of a segment's files.

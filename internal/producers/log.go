@@ -64,6 +64,8 @@ func Wrap(local *localog.Log, options Options) *Log {
 				"dir", local.Dir(), "error", err)
 		}
 	})
+	// What earlier processes appended is not counted, so the first append asks for a snapshot.
+	l.appended.Store(snapshotBytes)
 	_ = l.list() // It is tried again, and reported, at the first use.
 	return l
 }

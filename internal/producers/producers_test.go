@@ -141,18 +141,30 @@ func TestRecoveryReadsOnlyTheEndOfASegment(t *testing.T) {
 	r.work = background.NewGroup()
 	r.Log = Wrap(r.Log.Log, Options{Census: r.census, Work: r.work, Logger: r.options.Logger})
 	r.produce(1, 0)
-	for sequence := range int32(snapshotBytes/1_000_000 + 1) {
+	for sequence := range int32(snapshotBytes/1_000_000 + 2) {
 		_, err := r.try(2, sequence, make([]byte, 1_000_000))
 		require.NoError(t, err)
 	}
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
-		assert.FileExists(t, r.path(r.Offsets().End))
+		paths := r.snapshots()
+		assert.GreaterOrEqual(t, paths[len(paths)-1], r.path(10))
+		assert.NotContains(t, paths[len(paths)-1], ".tmp")
 	}, time.Minute, 10*time.Millisecond)
 	r.crash()
 
 	// Recovery would meet this damage if it read the segment from its start.
 	damage(t, r.Segments()[0].LogPath, 5_000_000)
 	assert.Zero(t, r.produce(1, 0))
+}
+
+func TestRestartsDoNotLengthenRecovery(t *testing.T) {
+	r := newRig(t)
+	r.produce(1, 0)
+	r.crash()
+	r.work = background.NewGroup()
+	r.Log = Wrap(r.Log.Log, Options{Census: r.census, Work: r.work, Logger: r.options.Logger})
+	r.produce(1, 1)
+	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.FileExists(t, r.path(2)) }, time.Minute, 10*time.Millisecond)
 }
 
 func damage(t *testing.T, path string, position int64) {

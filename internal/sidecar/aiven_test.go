@@ -17,6 +17,7 @@ import (
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/testenv/testaiven"
 	"github.com/tiercel/tiercel/internal/testenv/testlog"
+	"github.com/tiercel/tiercel/internal/testenv/testskip"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -130,7 +131,7 @@ func TestDamageInAivensBucketIsNeverTheEndOfTheLog(t *testing.T) {
 func TestAivenSamples(t *testing.T) {
 	pattern := os.Getenv("TIERCEL_TEST_AIVEN_SAMPLES")
 	if pattern == "" {
-		t.Skip("TIERCEL_TEST_AIVEN_SAMPLES is not set")
+		testskip.Skip(t, "samples that Aiven's plugin wrote, in TIERCEL_TEST_AIVEN_SAMPLES")
 	}
 	dirs, err := filepath.Glob(pattern)
 	require.NoError(t, err)
