@@ -9,13 +9,16 @@ export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/golangci-lint
 # and the image's build share compiled packages.
 export CGO_ENABLED := 0
 
-# Only the race detector needs cgo, and so a C compiler.
-RACE := $(if $(shell command -v "$$(go env CC)"),-race)
 COMPOSE ?= docker compose
+
+# `make test` must fit in 25 minutes on two cores, so it leaves these to `make test-slow`.
+SLOW := ^Test(Large(Listings|64GiB|Rollback|2000Partitions|EveryStep|PartitionIsCheap)
+SLOW := $(SLOW)|Kafka(TiersAOnce|WritesWhat|OpensWhat|SurvivesLosing|DirectoriesAre|DeletesLeave))
+LARGE_PACKAGES = $(shell grep -rl --include='*_test.go' '^func TestLarge' . | xargs -n1 dirname | sort -u)
 
 .PHONY: help build image plugin lint generate
 .PHONY: test test-quick test-large test-deploy test-kafka test-kafka-all test-seaweedfs test-compose
-.PHONY: test-scale test-model test-clients test-producers test-aiven test-tier soak
+.PHONY: test-race test-slow test-scale test-model test-clients test-producers test-aiven test-tier soak
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -27,30 +30,34 @@ image: ## Build the container image; takes IMAGE and VERSION
 	docker build --tag $(or $(IMAGE),tiercel) \
 		--build-arg VERSION=$(or $(VERSION),$$(git describe --tags --match 'v*' --always --dirty)) .
 
-test: ## Run every test that this machine can, and list those it cannot
+test: ## Run the tests that CI runs, and list those that this machine cannot
 	@mkdir -p .tools && : > "$$TIERCEL_TEST_SKIPS"
-	@$(if $(RACE),,echo 'the race detector: no C compiler' >> "$$TIERCEL_TEST_SKIPS")
 	@$(MAKE) --no-print-directory test-quick test-large test-deploy test-kafka
 	@if [ -s "$$TIERCEL_TEST_SKIPS" ]; then \
 		printf '\n!!! SKIPPED, AND SO NOT TESTED:\n'; sort -u "$$TIERCEL_TEST_SKIPS"; \
 	fi
 
 # Go's test cache cannot see the programs that a test builds and runs, so every target has -count=1.
-test-quick: ## Run the quick tests, with the race detector
-	$(if $(RACE),CGO_ENABLED=1) go test $(RACE) -count=1 -short ./...
+test-quick: ## Run the quick tests
+	go test -count=1 -short ./...
+
+test-race: ## Run the quick tests with the race detector, which needs a C compiler
+	CGO_ENABLED=1 go test -race -count=1 -short -timeout 30m ./...
+
+test-slow: ## Run the large tests and the tests with brokers that `make test` leaves out
+	go test -count=1 -p 1 -timeout 30m -run '$(SLOW)' $(LARGE_PACKAGES) ./integration/kafka
 
 test-large: ## Run the tests that write gigabytes (20 GiB of free disk)
-	go test -count=1 -p 1 -timeout 20m -run '^TestLarge' \
-		$$(grep -rl --include='*_test.go' '^func TestLarge' . | xargs -n1 dirname | sort -u)
+	go test -count=1 -p 1 -timeout 20m -run '^TestLarge' -skip '$(SLOW)' $(LARGE_PACKAGES)
 
 test-deploy: ## Run the image's build steps, and check the manifests against Kubernetes' schema
 	go -C integration/deploy test -count=1 ./...
 
 test-kafka: ## Run the plugin's tests, and those with real brokers of one Kafka version
 	$(if $(shell command -v mvn),mvn -B -q -f plugin package)
-	go test -count=1 -timeout 30m -run '^TestKafka' ./integration/kafka
+	go test -count=1 -timeout 30m -run '^TestKafka' -skip '$(SLOW)' ./integration/kafka
 
-test-kafka-all: ## Run them with Kafka 3.9, 4.0 and 4.4, and with mixed clusters
+test-kafka-all: ## Run all of them with Kafka 3.9, 4.0 and 4.4, and with mixed clusters
 	TIERCEL_TEST_KAFKA=all go test -count=1 -timeout 60m -run '^TestKafka' ./integration/kafka
 
 test-clients: ## Read a killed broker's topic from the listener with real clients
