@@ -30,12 +30,12 @@ linters:
             - {pkg: github.com/tiercel/tiercel/internal/grpcapi, desc: neither protocol imports the other}
             - {pkg: github.com/tiercel/tiercel/internal/kafkaapi, desc: neither protocol imports the other}
         wire-format:
-          files: ["**/internal/**", "!**/internal/{kafkaapi,testenv}/**", "!$test"]
+          files: ["**/internal/**", "!**/internal/{kafkaapi,cluster,testenv}/**", "!$test"]
           list-mode: lax
           allow:
             - github.com/twmb/franz-go/pkg/kbin # integers and strings, with no requests
           deny:
-            - {pkg: github.com/twmb/franz-go, desc: only kafkaapi knows Kafka's wire format}
+            - {pkg: github.com/twmb/franz-go, desc: only kafkaapi and cluster know Kafka's wire format}
         pure-decisions:
           files: ["**/internal/hosted/logstate/**", "!$test"]
           deny:

@@ -18,7 +18,7 @@ LARGE_PACKAGES = $(shell grep -rl --include='*_test.go' '^func TestLarge' . | xa
 
 .PHONY: help build image plugin lint generate
 .PHONY: test test-quick test-large test-deploy test-kafka test-kafka-all test-seaweedfs test-compose
-.PHONY: test-race test-slow test-scale test-model test-clients test-producers test-aiven test-tier soak
+.PHONY: test-race test-slow test-scale test-model test-clients test-producers test-drill test-aiven test-tier soak
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -68,6 +68,9 @@ test-producers: ## Write with Kafka's tools and real clients, one segment past 4
 	scripts/clients.sh
 	go test -count=1 -timeout 40m -run '^TestProducers' ./integration/kafka
 	scripts/franz-go.sh
+
+test-drill: ## Lose a cluster of two brokers, and recover it by the manual's commands
+	go test -count=1 -timeout 30m -run '^TestDrill' ./integration/kafka
 
 test-aiven: ## Tier with Aiven's plugin on a real broker, and switch to Tiercel's
 	go test -count=1 -timeout 30m -run '^TestAiven' ./integration/kafka

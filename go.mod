@@ -37,6 +37,8 @@ require (
 
 require github.com/twmb/franz-go v1.22.4
 
+require github.com/twmb/franz-go/pkg/kadm v1.20.1
+
 require (
 	github.com/aws/aws-sdk-go-v2 v1.49.0
 	github.com/aws/aws-sdk-go-v2/aws/protocol/eventstream v1.7.28 // indirect

@@ -7,13 +7,15 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -24,11 +26,16 @@ const (
 
 type consumeOptions struct {
 	client
-	partition   partitionFlags
-	offset      *int64
-	maxMessages *int64
-	follow      bool
-	isolation   string
+	partition         partitionFlags
+	offset            *int64
+	maxMessages       *int64
+	follow            bool
+	isolation, format string
+	allPartitions     bool
+	filter            recordFilter
+
+	askStatus   sync.Once
+	topicStatus *pb.GetStatusResponse
 }
 
 func newConsumeCommand() *cobra.Command {
@@ -41,7 +48,8 @@ It also reads partitions that exist only in the store. A pipe or file gets the
 bytes as they are; on a terminal, control characters are escaped.`,
 		Example: `  tiercel consume --topic events
   tiercel consume --topic events --offset 1000 --max-messages 10
-  tiercel consume --topic orders --isolation-level read_committed --follow`,
+  tiercel consume --topic orders --isolation-level read_committed --follow
+  tiercel consume --topic orders --all-partitions --from-time 3h --to-time 2h --key order-17 --format json`,
 		Args: cobra.NoArgs,
 	}
 	o.partition.register(cmd)
@@ -50,6 +58,13 @@ bytes as they are; on a terminal, control characters are escaped.`,
 	cmd.Flags().BoolVar(&o.follow, "follow", false, "wait for new records, until interrupted")
 	addChoiceFlag(cmd, &o.isolation, "isolation-level", readUncommitted, []string{readUncommitted, readCommitted},
 		"read_committed leaves out aborted transactions, and stops at an open one")
+	cmd.Flags().BoolVar(&o.allPartitions, "all-partitions", false, "read every partition of the topic")
+	cmd.MarkFlagsMutuallyExclusive("all-partitions", "partition")
+	cmd.MarkFlagsMutuallyExclusive("all-partitions", "offset")
+	cmd.Flags().Func("key", "only records with exactly this `key`", func(key string) error { o.filter.key = &key; return nil })
+	addFlag(cmd, &o.filter.fromMs, "from-time", "time", "", parseTime, "only records of this time or later: RFC 3339, a date, milliseconds, or 2h ago")
+	addFlag(cmd, &o.filter.toMs, "to-time", "time", "", parseTime, "only records before this time")
+	addChoiceFlag(cmd, &o.format, "format", textFormat, []string{textFormat, jsonFormat}, "json prints whole records, one object a line")
 	o.registerRetry(cmd)
 	o.register(cmd, func(ctx context.Context, _ []string) error {
 		out := bufio.NewWriterSize(cmd.OutOrStdout(), 256<<10)
@@ -66,56 +81,81 @@ bytes as they are; on a terminal, control characters are escaped.`,
 }
 
 func (o *consumeOptions) run(ctx context.Context, cmd *cobra.Command, out *bufio.Writer) error {
-	log, logEnd, err := o.open(ctx, cmd)
+	if f := o.filter; f.fromMs != nil && f.toMs != nil && *f.fromMs >= *f.toMs {
+		return errors.New("--from-time must be before --to-time")
+	}
+	if err := o.ping(ctx); err != nil {
+		return err
+	}
+	partitions, err := o.partitions(ctx)
 	if err != nil {
 		return err
 	}
-	log.beforeFetch = out.Flush
-	printer := valuePrinter{out: out, escape: isTerminal(cmd.OutOrStdout()), left: math.MaxInt64}
+	printer := &recordPrinter{
+		recordFilter: o.filter, asJSON: o.format == jsonFormat, escape: isTerminal(cmd.OutOrStdout()), out: out, left: math.MaxInt64,
+	}
 	if o.maxMessages != nil {
 		printer.left = *o.maxMessages
 	}
-	for printer.left > 0 {
-		from := log.offset
-		header, whole, err := log.next(ctx)
-		if errors.Is(err, io.EOF) {
-			if log.end < logEnd {
-				note(cmd, "stopped at offset %d, where a transaction is still open", log.end)
-			}
-			return nil
-		}
-		if err != nil {
-			return err
-		}
-		if !header.IsControl() && !log.isAborted(header) {
-			if err := printer.print(whole, from); err != nil {
-				return fmt.Errorf("%s at offset %d: %w", o.partition, header.BaseOffset, err)
-			}
-		}
+	readers, ctx := errgroup.WithContext(ctx)
+	if !o.follow {
+		readers.SetLimit(1)
+	}
+	for _, p := range partitions {
+		readers.Go(func() error { return o.read(ctx, cmd, p, printer) })
+	}
+	if err := readers.Wait(); !errors.Is(err, errEnough) {
+		return err
 	}
 	return nil
 }
 
-// open decides the range to read and the topic id, and returns a cursor and the end offset of the log.
-func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor, int64, error) {
-	if err := o.ping(ctx); err != nil {
-		return nil, 0, err
+// errEnough ends the other partitions' readers once --max-messages is reached.
+var errEnough = errors.New("enough records")
+
+func (o *consumeOptions) read(ctx context.Context, cmd *cobra.Command, p partitionFlags, printer *recordPrinter) error {
+	log, logEnd, err := o.open(ctx, cmd, p)
+	if err != nil {
+		return err
 	}
-	log := &cursor{client: &o.client, partition: o.partition}
+	o.warnOfDeleted(ctx, cmd, log)
+	log.beforeFetch = printer.flush
+	for more := o.maxMessages == nil || *o.maxMessages > 0; more; {
+		from := log.offset
+		header, whole, err := log.next(ctx)
+		if errors.Is(err, io.EOF) {
+			if log.end < logEnd {
+				note(cmd, "stopped at offset %d, where a transaction is still open in %s", log.end, p)
+			}
+			return nil
+		} else if err != nil {
+			return err
+		} else if log.hidden {
+			continue
+		}
+		if more, err = printer.print(p, whole, from); err != nil {
+			return fmt.Errorf("%s at offset %d: %w", p, header.BaseOffset, err)
+		}
+	}
+	return errEnough
+}
+
+// open decides the range to read and the topic id, and returns a cursor and the end offset of the log.
+func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command, p partitionFlags) (*cursor, int64, error) {
+	log := &cursor{client: &o.client, partition: p}
 	if o.isolation == readCommitted {
 		log.isolation = pb.IsolationLevel_ISOLATION_LEVEL_READ_COMMITTED
 	}
 	var offsets *pb.ListOffsetsResponse
 	list := func() (err error) {
-		p := o.partition
 		offsets, err = o.logs.ListOffsets(ctx, &pb.ListOffsetsRequest{
-			Topic: p.topic, Partition: p.number, TopicId: p.topicID, IsolationLevel: log.isolation,
+			Topic: p.topic, Partition: p.number, TopicId: p.topicID, IsolationLevel: log.isolation, TimestampMs: o.filter.fromMs,
 		})
 		return err
 	}
 	err := o.retry(ctx, list)
 	if o.follow && status.Code(err) == codes.NotFound {
-		note(cmd, "%s does not exist yet; waiting for it", o.partition)
+		note(cmd, "%s does not exist yet; waiting for it", p)
 		for status.Code(err) == codes.NotFound {
 			err = pause(ctx, time.Second)
 			if err == nil {
@@ -129,7 +169,7 @@ func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor,
 	log.partition.topicID, log.offset, log.end = offsets.TopicId, offsets.LogStartOffset, offsets.LogEndOffset
 	if o.offset != nil {
 		if *o.offset < log.offset || *o.offset > log.end {
-			return nil, 0, fmt.Errorf("--offset %d is out of range: %s starts at %d and ends at %d", *o.offset, o.partition, log.offset, log.end)
+			return nil, 0, fmt.Errorf("--offset %d is out of range: %s starts at %d and ends at %d", *o.offset, p, log.offset, log.end)
 		}
 		log.offset = *o.offset
 	}
@@ -139,38 +179,60 @@ func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command) (*cursor,
 		}
 		log.end = *offsets.LastStableOffset
 	}
+	if o.filter.fromMs != nil && offsets.Offset != nil {
+		log.offset = max(log.offset, *offsets.Offset)
+	} else if o.filter.fromMs != nil {
+		log.offset = max(log.offset, log.end)
+	}
 	if o.follow {
 		log.end = endless
 	}
 	return log, offsets.LogEndOffset, nil
 }
 
-type valuePrinter struct {
-	out    *bufio.Writer
-	escape bool
-	left   int64
-}
-
-// print writes the values of a batch's records, except those before the offset from.
-func (p *valuePrinter) print(whole []byte, from int64) error {
-	for record, err := range batch.Records(whole) {
-		if err != nil {
-			return err
-		}
-		if record.Offset < from {
-			continue
-		}
-		if p.escape {
-			record.Value = []byte(printable(string(record.Value)))
-		}
-		_, _ = p.out.Write(record.Value) // WriteByte returns any error again.
-		if err := p.out.WriteByte('\n'); err != nil {
-			return err
-		}
-		p.left--
-		if p.left == 0 {
-			break
+// warnOfDeleted says if Kafka has deleted records that are about to be read. It is only a warning, so it may fail.
+func (o *consumeOptions) warnOfDeleted(ctx context.Context, cmd *cobra.Command, log *cursor) {
+	for _, p := range o.known(ctx).GetPartitions() {
+		switch c := p.Cluster; {
+		case p.Partition != log.partition.number || p.TopicId != log.partition.topicID:
+		case c.GetDeleted():
+			note(cmd, "Kafka has deleted the topic of %s, and these are its last records in the store", log.partition)
+		case c.GetLogStartOffset() > log.offset && log.offset < log.end:
+			note(cmd, "Kafka has deleted the offsets before %d of %s; --offset leaves them out", c.LogStartOffset, log.partition)
 		}
 	}
-	return nil
+}
+
+// known returns the topic's status, or nil. It asks once.
+func (o *consumeOptions) known(ctx context.Context) *pb.GetStatusResponse {
+	o.askStatus.Do(func() { o.topicStatus, _ = o.status(ctx, o.partition.topic) })
+	return o.topicStatus
+}
+
+// partitions returns those that the flags name.
+func (o *consumeOptions) partitions(ctx context.Context) (all []partitionFlags, _ error) {
+	if !o.allPartitions {
+		return []partitionFlags{o.partition}, nil
+	}
+	err := o.retry(ctx, func() (err error) {
+		// This makes the sidecar list the topic in the store, so that its status has every partition.
+		_, err = o.segments.ListSegments(ctx, &pb.ListSegmentsRequest{Topic: o.partition.topic, PageSize: 1})
+		if err == nil {
+			o.topicStatus, err = o.status(ctx, o.partition.topic)
+		}
+		return err
+	})
+	o.askStatus.Do(func() {})
+	for _, found := range o.topicStatus.GetPartitions() {
+		p := o.partition
+		p.number = found.Partition
+		if (found.Hosted || found.RemoteSegments > 0 || found.LastError != "" || o.follow) &&
+			(p.topicID == "" || p.topicID == found.TopicId) && !slices.Contains(all, p) {
+			all = append(all, p)
+		}
+	}
+	if err == nil && len(all) == 0 {
+		err = fmt.Errorf("topic %s has no partition with records", o.partition.topic)
+	}
+	return all, err
 }

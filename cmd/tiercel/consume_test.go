@@ -144,7 +144,9 @@ func TestReadCommittedRefusesASidecarThatCannotTellAborts(t *testing.T) {
 func TestPrintable(t *testing.T) {
 	assert.Equal(t, `a\x1b[2J\n\t\x7f\u009b\xff\u202e é 日本 � \`, printable("a\x1b[2J\n\t\x7f\u009b\xff\u202e é 日本 \ufffd \\"))
 	var out strings.Builder
-	printer := valuePrinter{out: bufio.NewWriter(&out), escape: true, left: 1}
-	require.NoError(t, errors.Join(printer.print(valueBatch("\x1b]0;title\a"), 0), printer.out.Flush()))
+	printer := recordPrinter{out: bufio.NewWriter(&out), escape: true, left: 1}
+	_, err := printer.print(partitionFlags{}, valueBatch("\x1b]0;title\a"), 0)
+	require.NoError(t, errors.Join(err, printer.flush()))
+	assert.Equal(t, `"\u009b\u202e é"`, printableJSON("\"\u009b\u202e é\""))
 	assert.Equal(t, `\x1b]0;title\a`+"\n", out.String())
 }

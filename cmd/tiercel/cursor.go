@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/tiercel/tiercel/internal/txn"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -37,18 +37,13 @@ type cursor struct {
 	fetchBytes int64
 	buffer     []byte
 	unread     []byte
-	// aborted has the first offsets of each producer's aborted transactions that have not ended yet.
-	aborted map[int64][]int64
+	aborted    txn.Filter
+	// hidden is true if the latest batch is a marker, or belongs to an aborted transaction.
+	hidden bool
 }
 
 func (c *client) listOffsets(ctx context.Context, p partitionFlags) (*pb.ListOffsetsResponse, error) {
 	return c.logs.ListOffsets(ctx, &pb.ListOffsetsRequest{Topic: p.topic, Partition: p.number, TopicId: p.topicID})
-}
-
-// isAborted reports whether the latest batch belongs to an aborted transaction.
-func (c *cursor) isAborted(h batch.Header) bool {
-	starts := c.aborted[h.ProducerID]
-	return h.IsTransactional() && len(starts) > 0 && starts[0] <= h.LastOffset()
 }
 
 // next returns a verified batch that ends at or after the cursor's offset, or
@@ -70,9 +65,7 @@ func (c *cursor) next(ctx context.Context) (batch.Header, []byte, error) {
 		if header.BaseOffset >= c.end {
 			break
 		}
-		if header.IsControl() && header.Count > 0 && c.isAborted(header) {
-			c.aborted[header.ProducerID] = c.aborted[header.ProducerID][1:]
-		}
+		c.hidden = c.aborted.Hides(header)
 		if header.LastOffset() >= c.offset {
 			c.offset = header.LastOffset() + 1
 			return header, whole, nil
@@ -110,7 +103,7 @@ func (c *cursor) fetch(ctx context.Context) error {
 func (c *cursor) receive(ctx context.Context) (last *pb.FetchResponse, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	c.buffer, c.aborted = c.buffer[:0], map[int64][]int64{}
+	c.buffer, c.aborted = c.buffer[:0], txn.Filter{}
 	c.fetchBytes = min(max(2*c.fetchBytes, firstFetchBytes), maxFetchBytes)
 	p := c.partition
 	request := &pb.FetchRequest{
@@ -135,8 +128,7 @@ func (c *cursor) receive(ctx context.Context) (last *pb.FetchResponse, err error
 		}
 		last, c.buffer = frame, append(c.buffer, frame.Batches...)
 		for _, a := range frame.AbortedTransactions {
-			c.aborted[a.ProducerId] = append(c.aborted[a.ProducerId], a.FirstOffset)
-			slices.Sort(c.aborted[a.ProducerId])
+			c.aborted.Add(a.ProducerId, a.FirstOffset)
 		}
 		if failure := frame.GetError(); failure.GetCode() != 0 {
 			return nil, status.Error(codes.Code(failure.Code), failure.Message)

@@ -111,6 +111,22 @@ func parseDuration(text string) (time.Duration, error) {
 	return days + rest, nil
 }
 
+// parseTime returns Unix milliseconds. A time with no zone is in UTC, and a duration counts back from now.
+func parseTime(text string) (*int64, error) {
+	if ms, err := parseCount[int64](text); err == nil {
+		return &ms, nil
+	}
+	if ago, err := parseDuration(strings.TrimSpace(strings.TrimSuffix(text, "ago"))); err == nil {
+		return new(max(time.Now().Add(-ago).UnixMilli(), 0)), nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if at, err := time.Parse(layout, strings.ToUpper(strings.Replace(text, " ", "T", 1))); err == nil {
+			return new(max(at.UnixMilli(), 0)), nil
+		}
+	}
+	return nil, errors.New("want a time such as 2026-01-31T14:00:00Z, a date, Unix milliseconds, or a duration ago such as 2h")
+}
+
 func parseTopic(text string) (string, error) { return text, ids.CheckTopic(text) }
 
 func parseID(text string) (string, error) {
@@ -125,10 +141,14 @@ type partitionFlags struct {
 }
 
 func (p *partitionFlags) register(cmd *cobra.Command) {
+	p.registerOptional(cmd)
+	must(cmd.MarkFlagRequired("topic"))
+}
+
+func (p *partitionFlags) registerOptional(cmd *cobra.Command) {
 	addFlag(cmd, &p.topic, "topic", "name", "", parseTopic, "the topic (required)")
 	addFlag(cmd, &p.number, "partition", "int", "0", parseCount[int32], "the partition (default 0)")
 	addFlag(cmd, &p.topicID, "topic-id", "id", "", parseID, "the topic's id, if several topics have had its name")
-	must(cmd.MarkFlagRequired("topic"))
 }
 
 func (p partitionFlags) String() string { return partitionName(p.topic, p.number) }

@@ -35,7 +35,7 @@ again, but never removes one that has succeeded.`,
 				report, err = s.GC(cmd.Context(), options)
 				return err
 			})
-			if err == nil || len(report.Leftovers) > 0 {
+			if err == nil || len(report.Leftovers)+len(report.Orphans) > 0 {
 				err = errors.Join(err, printLeftovers(cmd, report, options.Delete, asJSON))
 			}
 			for _, f := range report.Failed {
@@ -46,6 +46,7 @@ again, but never removes one that has succeeded.`,
 	}
 	addFlag(cmd, &options.Grace, "grace", "duration", "7d", parseDuration, "how long a leftover must have been untouched")
 	cmd.Flags().BoolVar(&options.Delete, "delete", false, "remove the leftovers")
+	cmd.Flags().BoolVar(&options.DeleteOrphans, "delete-orphans", false, "remove the history of topics that Kafka deleted at least the grace period ago")
 	addJSONFlag(cmd, &asJSON)
 	settings.register(cmd)
 	return cmd
@@ -76,5 +77,14 @@ func printLeftovers(cmd *cobra.Command, report repair.GCReport, deleting, asJSON
 	if n := len(report.Recent); n > 0 {
 		summary += fmt.Sprintf(" Too recent to tell from work in progress: %d.", n)
 	}
-	return errors.Join(table.Flush(), printLine(out, "%s", summary))
+	err := errors.Join(table.Flush(), printLine(out, "%s", summary))
+	for _, t := range report.Orphans {
+		outcome := "--delete-orphans removes it after the grace period"
+		if t.Removed {
+			outcome = "it has been removed"
+		}
+		err = errors.Join(err, printLine(out, "Kafka has deleted %s (%s), whose history takes %s: %s.",
+			t.Name, t.ID, humanBytes(t.StoredBytes), outcome))
+	}
+	return err
 }

@@ -50,7 +50,7 @@ func newRootCommand() *cobra.Command {
 	addGroup(root, "Run a sidecar:", newServeCommand())
 	addGroup(root, "Call a sidecar:", newProduceCommand(), newConsumeCommand(), newStatusCommand(), newSegmentsCommand(),
 		newUploadCommand(), newConfigsCommand(), newLogDirsCommand(), newRollCommand(), newAdoptCommand())
-	addGroup(root, "Work on the store:", newVerifyCommand(), newGCCommand(), newRestoreCommand())
+	addGroup(root, "Work on the store:", newTopicsCommand(), newVerifyCommand(), newGCCommand(), newRestoreCommand())
 	addGroup(root, "Work on local files:", newDumpLogCommand(), newDowngradeCommand(), newKeyringCommand())
 	root.AddCommand(newVersionCommand())
 	addExamplesToBuiltIns(root)

@@ -21,12 +21,16 @@ func isTerminal(stream any) bool {
 	return ok && term.IsTerminal(int(file.Fd()))
 }
 
+func isControl(r rune) bool {
+	return unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp, unicode.Bidi_Control)
+}
+
 // printable escapes control characters, which a terminal would act on, and bytes that are not UTF-8.
 func printable(text string) string {
 	var out strings.Builder
 	for len(text) > 0 {
 		r, width := utf8.DecodeRuneInString(text)
-		if r == utf8.RuneError && width == 1 || unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp, unicode.Bidi_Control) {
+		if r == utf8.RuneError && width == 1 || isControl(r) {
 			quoted := strconv.Quote(text[:width])
 			out.WriteString(quoted[1 : len(quoted)-1])
 		} else {

@@ -16,11 +16,12 @@ const maxAppendBytes = 2 << 20
 
 type produceOptions struct {
 	client
-	partition  partitionFlags
-	generate   int64
-	recordSize int64
-	batchSize  int64
-	raw        bool
+	partition            partitionFlags
+	generate             int64
+	recordSize           int64
+	batchSize            int64
+	raw                  bool
+	format, keySeparator string
 }
 
 func newProduceCommand() *cobra.Command {
@@ -40,6 +41,8 @@ When the command succeeds, every record is on the sidecar's disk.`,
 	addFlag(cmd, &o.recordSize, "record-size", "size", "1KiB", parsePositiveSize, "the size of each generated value")
 	addFlag(cmd, &o.batchSize, "batch-size", "size", "64KiB", parsePositiveSize, "the largest batch of several records")
 	cmd.Flags().BoolVar(&o.raw, "raw", false, "keep a byte-order mark and carriage returns: only a line feed is special")
+	addChoiceFlag(cmd, &o.format, "format", textFormat, []string{textFormat, jsonFormat}, "json reads what consume --format json writes")
+	cmd.Flags().StringVar(&o.keySeparator, "key-separator", "", "the `text` in each line between the key and the value")
 	o.registerRetry(cmd)
 	o.register(cmd, func(ctx context.Context, _ []string) error { return o.run(ctx, cmd) })
 	return cmd
@@ -49,6 +52,9 @@ func (o *produceOptions) run(ctx context.Context, cmd *cobra.Command) error {
 	generating := cmd.Flags().Changed("generate")
 	if cmd.Flags().Changed("record-size") && !generating {
 		return errors.New("--record-size needs --generate")
+	}
+	if o.format == jsonFormat && o.keySeparator != "" || generating && (o.format == jsonFormat || o.keySeparator != "") {
+		return errors.New("--generate, --format json and --key-separator exclude each other")
 	}
 	limits, err := o.limits(ctx)
 	if err != nil {
@@ -74,7 +80,7 @@ func (o *produceOptions) run(ctx context.Context, cmd *cobra.Command) error {
 		})
 		_ = bar.Close()
 	} else {
-		go in.fill(func() error { return readLines(in, cmd.InOrStdin(), o.raw) })
+		go in.fill(func() error { return readLines(in, cmd.InOrStdin(), o) })
 		err = out.drain(ctx, in, appendBytes, func(n int64) { valueBytes += n })
 	}
 	switch {

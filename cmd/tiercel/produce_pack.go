@@ -3,13 +3,10 @@ package main
 import (
 	"context"
 	"fmt"
-	"time"
 
+	"github.com/tiercel/tiercel/internal/pack"
 	"github.com/tiercel/tiercel/localog/batch"
 )
-
-// maxRecordOverhead is the most bytes that a record with no key or headers takes beyond its value.
-const maxRecordOverhead = 19
 
 // packed is whole batches on their way to the sidecar.
 type packed struct {
@@ -28,6 +25,7 @@ type packer struct {
 	// Owned by the goroutine in fill, until it closes ready.
 	values  []byte
 	records []batch.Record
+	bytes   int64 // the most that the records take
 	err     error
 
 	// Owned by the caller of take.
@@ -50,22 +48,21 @@ func (p *packer) fill(source func() error) {
 	}
 }
 
-// checkSize refuses a value that does not fit in a batch by itself.
-func (p *packer) checkSize(value []byte) error {
+// checkSize refuses a record that does not fit in a batch by itself.
+func (p *packer) checkSize(r batch.Record) error {
 	limit, key := p.limits.tightest()
-	size := int64(len(value))
-	if size+batch.HeaderSize+maxRecordOverhead <= limit || size <= limit && int64(len(batch.Encode(nil, []batch.Record{{Value: value}}))) <= limit {
+	if batch.HeaderSize+pack.EncodedSize(&r) <= limit || int64(len(r.Value)) <= limit && int64(len(batch.Encode(nil, []batch.Record{r}))) <= limit {
 		return nil
 	}
 	return fmt.Errorf("the record does not fit in a batch of %s=%d; raise that with tiercel configs", key, limit)
 }
 
-// add copies the value into the current batch. If that is full, add first flushes it with sync.
-func (p *packer) add(value []byte, sync bool) error {
-	if err := p.checkSize(value); err != nil {
+// add puts a record into the current batch, and copies its value. If the batch is full, add first flushes it with sync.
+func (p *packer) add(r batch.Record, sync bool) error {
+	if err := p.checkSize(r); err != nil {
 		return err
 	}
-	if int64(batch.HeaderSize+len(p.values)+len(value)+(len(p.records)+1)*maxRecordOverhead) > p.target {
+	if batch.HeaderSize+p.bytes+pack.EncodedSize(&r) > p.target {
 		if err := p.flush(sync); err != nil {
 			return err
 		}
@@ -73,8 +70,11 @@ func (p *packer) add(value []byte, sync bool) error {
 	if p.values == nil {
 		p.values = make([]byte, 0, p.target) // an empty value must not be null
 	}
-	p.values = append(p.values, value...)
-	p.records = append(p.records, batch.Record{Value: p.values[len(p.values)-len(value):]})
+	if r.Value != nil {
+		p.values = append(p.values, r.Value...)
+		r.Value = p.values[len(p.values)-len(r.Value):]
+	}
+	p.records, p.bytes = append(p.records, r), p.bytes+pack.EncodedSize(&r)
 	return nil
 }
 
@@ -82,12 +82,8 @@ func (p *packer) flush(sync bool) error {
 	if len(p.records) == 0 {
 		return nil
 	}
-	now := time.Now().UnixMilli()
-	for i := range p.records {
-		p.records[i].Timestamp = now
-	}
 	next := packed{batches: batch.Encode(nil, p.records), valueBytes: int64(len(p.values)), sync: sync}
-	p.values, p.records = p.values[:0], p.records[:0]
+	p.values, p.records, p.bytes = p.values[:0], p.records[:0], 0
 	select {
 	case p.ready <- next:
 		return nil

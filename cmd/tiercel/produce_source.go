@@ -9,15 +9,19 @@ import (
 	"fmt"
 	"io"
 	"strconv"
+	"time"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/tiercel/tiercel/localog/batch"
 )
 
 const inputBufferBytes = 1 << 20
 
 // readLines adds a record for each line. It flushes before any read that may block, so a complete line is sent at once.
-func readLines(to *packer, input io.Reader, raw bool) error {
+func readLines(to *packer, input io.Reader, o *produceOptions) error {
+	raw := o.raw
 	in := bufio.NewReaderSize(&stickyReader{Reader: input}, inputBufferBytes)
 	// The decoder waits for three bytes, which would hold back a short first line. So it is left out when the first
 	// byte cannot start a byte-order mark, where it would change nothing.
@@ -25,6 +29,9 @@ func readLines(to *packer, input io.Reader, raw bool) error {
 		in = bufio.NewReaderSize(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), inputBufferBytes)
 	}
 	limit, _ := to.limits.tightest()
+	if o.format == jsonFormat {
+		limit *= 6 // An escape takes that many bytes for one.
+	}
 	for number := int64(1); ; number++ {
 		if waiting, _ := in.Peek(in.Buffered()); bytes.IndexByte(waiting, '\n') < 0 {
 			if err := to.flush(true); err != nil {
@@ -42,10 +49,29 @@ func readLines(to *packer, input io.Reader, raw bool) error {
 		if ended && !raw {
 			line = bytes.TrimSuffix(line, []byte("\r"))
 		}
-		if err := to.add(line, true); err != nil {
+		if err := o.addLine(to, line); err != nil {
 			return fmt.Errorf("line %d: %w", number, err)
 		}
 	}
+}
+
+func (o *produceOptions) addLine(to *packer, line []byte) error {
+	record := batch.Record{Timestamp: time.Now().UnixMilli(), Value: line}
+	switch {
+	case o.format == jsonFormat && len(bytes.TrimSpace(line)) == 0:
+		return nil
+	case o.format == jsonFormat:
+		var err error
+		if record, err = parseJSONRecord(line); err != nil {
+			return err
+		}
+	case o.keySeparator != "":
+		var found bool
+		if record.Key, record.Value, found = bytes.Cut(bytes.Clone(line), []byte(o.keySeparator)); !found {
+			return fmt.Errorf("it has no %q between a key and a value", o.keySeparator)
+		}
+	}
+	return to.add(record, true)
 }
 
 // stickyReader repeats its first error. A terminal returns io.EOF only once, and then waits for more input.
@@ -88,7 +114,7 @@ func readLine(in *bufio.Reader, limit int64) ([]byte, error) {
 func generateRecords(to *packer, total, recordSize int64) error {
 	limit, _ := to.limits.tightest()
 	value := make([]byte, min(recordSize, limit+1))
-	if err := to.checkSize(value); err != nil {
+	if err := to.checkSize(batch.Record{Value: value}); err != nil {
 		return fmt.Errorf("--record-size %d: %w", recordSize, err)
 	}
 	// AES is the fastest source of noise in the standard library.
@@ -104,7 +130,7 @@ func generateRecords(to *packer, total, recordSize int64) error {
 		replaceByte(value, '\r', 'r')
 		prefix = append(strconv.AppendInt(prefix[:0], number, 10), ' ')
 		copy(value, prefix)
-		if err := to.add(value, false); err != nil {
+		if err := to.add(batch.Record{Timestamp: time.Now().UnixMilli(), Value: value}, false); err != nil {
 			return err
 		}
 	}

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"errors"
+
 	"github.com/spf13/cobra"
 
 	"github.com/tiercel/tiercel/internal/ids"
@@ -13,6 +15,7 @@ func newRestoreCommand() *cobra.Command {
 		partition partitionFlags
 		options   repair.RestoreOptions
 		asJSON    bool
+		all       restoreAllFlags
 	)
 	cmd := &cobra.Command{
 		Use:   "restore --topic T [--partition N] --to DIR",
@@ -21,11 +24,22 @@ func newRestoreCommand() *cobra.Command {
 leader epochs that survived. Batches are kept whole, so a range may grow at its ends.
 
 DIR/T-N appears only when it is complete, and is never overwritten. If the
-restore is interrupted, run it again: it checks what it has, and goes on.`,
+restore is interrupted, run it again: it checks what it has, and goes on.
+
+With --all it brings a lost cluster's topics, records and groups into a new one:
+--prepare creates the topics, --to fills each stopped broker's directories, and
+--finish restores the groups' offsets and says what was lost.`,
 		Example: `  tiercel restore --config tiercel.properties --topic events --partition 0 --to /var/lib/kafka/data
   tiercel restore --set store.url=s3://archive/cluster-1 --topic events --to . --from-offset 1000 --to-offset 1999`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if all.all {
+				return all.run(cmd, settings, options, asJSON)
+			} else if all != (restoreAllFlags{}) {
+				return errors.New("--prepare, --finish, --command-config and --include-deleted need --all")
+			} else if partition.topic == "" || !cmd.Flags().Changed("to") {
+				return errors.New(`required flag(s) "topic" and "to" not set, and neither is "all"`)
+			}
 			if options.Partition, err = ids.ParsePartition(partition.topic, partition.topicID, partition.number); err != nil {
 				return err
 			}
@@ -41,19 +55,23 @@ restore is interrupted, run it again: it checks what it has, and goes on.`,
 			return printRestored(cmd, restored, asJSON)
 		},
 	}
-	partition.register(cmd)
-	cmd.Flags().StringVar(&options.To, "to", "", "the `directory` that gets the partition's directory (required)")
-	must(cmd.MarkFlagRequired("to"))
+	partition.registerOptional(cmd)
+	cmd.Flags().StringVar(&options.To, "to", "", "the `directory` that gets the partition's directory; with --all, step 2: a stopped broker's log.dirs")
 	must(cmd.MarkFlagDirname("to"))
 	addFlag(cmd, &options.AsTopicID, "as-topic-id", "id", "", ids.ParseID, "the id of a topic that was created anew; leader epochs then start again from 0")
 	addFlag(cmd, &options.FromOffset, "from-offset", "int", "", parseOptionalCount[int64], "the first offset to restore")
 	addFlag(cmd, &options.ToOffset, "to-offset", "int", "", parseOptionalCount[int64], "the last offset to restore")
+	addFlag(cmd, &options.FromTimeMs, "from-time", "time", "", parseTime, "leave out the segments before the first with a record of this time or later")
+	all.register(cmd)
 	addJSONFlag(cmd, &asJSON)
 	settings.register(cmd)
 	return cmd
 }
 
 func printRestored(cmd *cobra.Command, r repair.Restored, asJSON bool) error {
+	if r.DeletedNote != "" {
+		note(cmd, "%s", r.DeletedNote)
+	}
 	if r.KeptBytes > 0 {
 		note(cmd, "kept %s that an earlier run had written", humanBytes(r.KeptBytes))
 	}

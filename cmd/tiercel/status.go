@@ -68,6 +68,9 @@ func printStatus(w io.Writer, s *pb.GetStatusResponse, copyQuota string, now tim
 	table.row("Sidecar", s.SidecarId+", version "+s.Version)
 	table.row("Store", describeStore(s.Store))
 	table.row("Tiering", describeTiering(s, copyQuota))
+	if s.Cluster != nil {
+		table.row("Cluster", describeCluster(s))
+	}
 	if text := describeTail(s); text != "" {
 		table.row("Tail", text)
 	}
@@ -88,6 +91,9 @@ func printStatus(w io.Writer, s *pb.GetStatusResponse, copyQuota string, now tim
 		}
 		if p.LagSegments > 0 {
 			lag = describeLag(p.LagSegments, p.LagBytes, p.LagMs)
+		}
+		if p.Cluster != nil {
+			lag = describeClusterLag(p.Cluster)
 		}
 		table.row(partitionName(p.Topic, p.Partition), yesNo(p.Hosted), offsetRange(p.LocalLogStartOffset, p.GetLogEndOffset()-1), local,
 			offsetRange(p.RemoteStartOffset, p.GetRemoteEndOffset()), humanBytes(p.RemoteBytes), p.RemoteSegments, lag, p.TopicId)
@@ -196,7 +202,7 @@ func describeTiering(s *pb.GetStatusResponse, copyQuota string) string {
 	var example *pb.PartitionStatus
 	for _, p := range s.Partitions {
 		segments, bytes, oldestMs = segments+p.LagSegments, bytes+p.LagBytes, max(oldestMs, p.LagMs)
-		if !p.Hosted {
+		if !p.Hosted && p.Cluster == nil {
 			notHosted++
 		}
 		if p.LastError != "" {
@@ -229,6 +235,8 @@ func describeTiering(s *pb.GetStatusResponse, copyQuota string) string {
 	// Only the writer of a log knows which of its segments are still to be copied.
 	case notHosted > 0:
 		return fmt.Sprintf("%s; the lag of %s hosted elsewhere is known only to the broker or owner", summary, counted(notHosted, "partition"))
+	case s.Cluster != nil:
+		return summary + "; the next line has Kafka's lag"
 	case len(s.Partitions) == 0:
 		return "no log is hosted here, and no segment is known; a broker's lag is known only to the broker"
 	case s.Store.Rebuilding || s.Store.RefreshError != "":

@@ -105,6 +105,26 @@ groups:
         annotations:
           summary: "tiercel status shows an error for {{ $labels.topic }} on {{ $labels.instance }}."
 
+      - alert: TiercelKafkaTieringBehind
+        expr: max by (job, topic) (tiercel_cluster_lag_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Kafka has tiered nothing of a partition of {{ $labels.topic }} for an hour, though closed segments wait."
+
+      - alert: TiercelClusterSnapshotStale
+        expr: tiercel_cluster_snapshot_age_seconds > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not recorded its Kafka cluster in full for 30 minutes."
+
+      - alert: TiercelOtherCluster
+        expr: tiercel_cluster_mismatch == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} points at the prefix of another Kafka cluster."
+
       - alert: TiercelDescriptorsLow
         expr: process_open_fds / process_max_fds > 0.8 and on (job, instance) tiercel_build_info
         for: 10m

@@ -262,3 +262,30 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tiercel, instance: bad}
             exp_annotations: {summary: "bad cannot write, check or trim its journal. tiercel status says why."}
+
+  - name: "The cluster's snapshot: lag is one alert however many sidecars see it"
+    interval: 1m
+    input_series:
+      - {series: 'tiercel_cluster_lag_seconds{job="tiercel",instance="bad",topic="t"}', values: 3601+60x10}
+      - {series: 'tiercel_cluster_lag_seconds{job="tiercel",instance="good",topic="t"}', values: 3601+60x10}
+      - {series: 'tiercel_cluster_lag_seconds{job="tiercel",instance="good",topic="u"}', values: 60x10}
+      - {series: 'tiercel_cluster_snapshot_age_seconds{job="tiercel",instance="bad"}', values: 1801+60x10}
+      - {series: 'tiercel_cluster_snapshot_age_seconds{job="tiercel",instance="good"}', values: 60x10}
+      - {series: 'tiercel_cluster_mismatch{job="tiercel",instance="bad"}', values: 1x10}
+      - {series: 'tiercel_cluster_mismatch{job="tiercel",instance="good"}', values: 0x10}
+    alert_rule_test:
+      - alertname: TiercelKafkaTieringBehind
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tiercel, topic: t}
+            exp_annotations: {summary: "Kafka has tiered nothing of a partition of t for an hour, though closed segments wait."}
+      - alertname: TiercelClusterSnapshotStale
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tiercel, instance: bad}
+            exp_annotations: {summary: "bad has not recorded its Kafka cluster in full for 30 minutes."}
+      - alertname: TiercelOtherCluster
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tiercel, instance: bad}
+            exp_annotations: {summary: "bad points at the prefix of another Kafka cluster."}

@@ -28,7 +28,8 @@ func TestMetricsFollowTheWork(t *testing.T) {
 	run(t, root, testenv.Binary(t), "keyring", "init", keyring)
 	settings = append(settings, "metrics.listen=127.0.0.1:0", "segment.roots="+root, "fetch.max.bytes=25000",
 		"store.encryption.keyring="+keyring, "logging.level=debug", "ssl.key.password="+password,
-		"cache.read.ahead.bytes=0", "kafka.listen=127.0.0.1:0")
+		"cache.read.ahead.bytes=0", "kafka.listen=127.0.0.1:0", "cluster.snapshot.interval.ms=500",
+		"cluster.bootstrap.servers="+standInCluster(t))
 	s := start(t, store, t.TempDir(), settings...)
 	log := noisyBatches(0, 4, 10_000)
 	size := len(log)

@@ -34,10 +34,11 @@ type Config struct {
 	MaxOpenFiles       int
 	ClientStallTimeout time.Duration
 
-	Store Store
-	TLS   TLS
-	Auth  Auth
-	Kafka Kafka
+	Store   Store
+	TLS     TLS
+	Auth    Auth
+	Kafka   Kafka
+	Cluster Cluster
 
 	FetchMaxBytes       int64
 	TaskInterval        time.Duration
@@ -101,6 +102,13 @@ type Kafka struct {
 	OffsetsRetention  time.Duration
 	NumPartitions     int32
 	AutoCreateTopics  bool
+}
+
+// Cluster names the Kafka cluster that is recorded, if any.
+type Cluster struct {
+	BootstrapServers []string
+	ClientConfig     string
+	SnapshotInterval time.Duration
 }
 
 // MaxPartitions is the most partitions that a Kafka client can give a topic.

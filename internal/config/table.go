@@ -194,12 +194,20 @@ var table = []section{
 			doc: "The partition count of a topic that a Kafka client creates without giving one."},
 		{key: "auto.create.topics.enable", def: "true", field: boolean(func(c *Config) *bool { return &c.Kafka.AutoCreateTopics }),
 			doc: "Whether a Kafka client that asks about an unknown topic creates it, as a hosted topic. The default " +
-				"is `false` if `store.aiven.url` is set."},
+				"is `false` if `cluster.bootstrap.servers` or `store.aiven.url` is set."},
 		{key: "offsets.retention.minutes", def: "10080",
 			field: number("a whole number", 1, math.MaxInt32, parseInteger, func(c *Config, minutes int64) {
 				c.Kafka.OffsetsRetention = time.Duration(min(minutes, int64(math.MaxInt64/time.Minute))) * time.Minute
 			}),
 			doc: "How long a consumer group's offsets are kept once it has no members."},
+	}},
+	{"The cluster's snapshot", []*setting{
+		{key: "cluster.bootstrap.servers", field: list(hostPortSyntax, 0, func(c *Config) *[]string { return &c.Cluster.BootstrapServers }),
+			doc: "The Kafka cluster whose topics and groups are [recorded in the store](cluster.md)."},
+		{key: "cluster.client.config", field: optional(pathSyntax, func(c *Config) *string { return &c.Cluster.ClientConfig }),
+			doc: "A Kafka client's properties file, with `security.protocol` and its settings for SASL and TLS."},
+		{key: "cluster.snapshot.interval.ms", def: "60000", field: duration(100, func(c *Config) *time.Duration { return &c.Cluster.SnapshotInterval }),
+			doc: "The time between two looks at the cluster."},
 	}},
 	{"Security", []*setting{
 		{key: "tls.cert.file", field: optional(pathSyntax, func(c *Config) *string { return &c.TLS.CertFile }),

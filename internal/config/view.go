@@ -52,7 +52,8 @@ func (v view) values(s *setting) []value {
 	values = append(values, v.static.given[s]...)
 	text := v.static.defaults[s]
 	// A client's lookup must not create a hosted topic under a name that the cluster has not tiered yet.
-	if s.key == "auto.create.topics.enable" && v.inForce(byKey["store.aiven.url"]).canonical != "" {
+	if s.key == "auto.create.topics.enable" &&
+		v.inForce(byKey["store.aiven.url"]).canonical+v.inForce(byKey["cluster.bootstrap.servers"]).canonical != "" {
 		text = "false"
 	}
 	return append(values, value{Synonym{s.key, text, SourceDefault}, text})

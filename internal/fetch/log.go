@@ -25,6 +25,8 @@ type Reader struct {
 	Logs   *hosted.Logs
 	Tier   *remote.Tier
 	Budget *limit.Budget
+	// DeletedBefore, if set, gives the offset before which a broker's partition is not to be read.
+	DeletedBefore func(ids.Partition) int64
 
 	work         *background.Group
 	runs         cache.Memo[runKey, run]
@@ -62,7 +64,13 @@ type log struct {
 	markersEnd int64
 }
 
-func remoteLog(v catalog.View) log { return log{View: v, localStart: v.End, stable: v.End} }
+func (r *Reader) remoteLog(v catalog.View) log {
+	if r.DeletedBefore != nil && !v.Hosted {
+		v.Start = max(v.Start, r.DeletedBefore(v.Partition))
+		v.End = max(v.End, v.Start)
+	}
+	return log{View: v, localStart: v.End, stable: v.End}
+}
 
 func hostedLog(l *hosted.Log) log {
 	offsets, v := l.Offsets(), l.View()
@@ -81,11 +89,11 @@ func (r *Reader) open(ctx context.Context, p ids.Partition, offset int64) (log, 
 	}
 	if offset >= 0 {
 		if v, err := r.Tier.Catalog.View(ctx, p, false); err != nil || v.Start <= offset && offset < v.End {
-			return remoteLog(v), err
+			return r.remoteLog(v), err
 		}
 	}
 	v, err := r.Tier.Catalog.View(ctx, p, true)
-	return remoteLog(v), err
+	return r.remoteLog(v), err
 }
 
 // openAt returns the log that a partition of a fetch is read from. A fetch that
@@ -122,7 +130,7 @@ func (f *fetch) follow(ctx context.Context, p ids.Partition, offset int64) (_ lo
 		return log{}, false, nil
 	}
 	if v, ok := f.Tier.Catalog.Listed(p); ok && offset != v.End {
-		l := remoteLog(v)
+		l := f.remoteLog(v)
 		// If prepare fails, the caller's own attempt reports why.
 		behindOpenTransaction := f.ReadCommitted && f.prepare(ctx, &l, offset) == nil && offset >= l.stable
 		if !behindOpenTransaction {
@@ -130,7 +138,7 @@ func (f *fetch) follow(ctx context.Context, p ids.Partition, offset int64) (_ lo
 		}
 	}
 	v, err := f.Tier.Catalog.Follow(ctx, p)
-	l := remoteLog(v)
+	l := f.remoteLog(v)
 	if err == nil {
 		err = f.prepare(ctx, &l, offset)
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tiercel/tiercel/internal/errkind"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/storeclient"
 )
 
@@ -57,7 +58,7 @@ func (f *fetch) openAll(ctx context.Context, lookups *sync.WaitGroup) {
 				// If the log has no name, the partition itself was not found, rather than one of its
 				// segments.
 				if wanted.EmptyIfAbsent && errkind.NotFound.Has(err) && found.log.Partition.Topic == "" {
-					found.log.Partition = wanted.Partition
+					found.log = f.remoteLog(catalog.View{Partition: wanted.Partition})
 					return found.log.check(wanted.Offset)
 				}
 				return err

@@ -62,12 +62,16 @@ func (s adminService) GetStatus(ctx context.Context, request *pb.GetStatusReques
 	if err != nil {
 		return nil, err
 	}
+	snapshot := s.snapshotFor(ctx, known)
+	known, reply.Cluster = withClusterPartitions(known, snapshot, request.Topic), s.clusterStatus(snapshot, visible(""))
 	known = slices.DeleteFunc(known, func(p knownPartition) bool { return !visible(p.Topic) })
 	known, reply.NextPageToken, err = pageOf(statusToken, request, known, func(p knownPartition) string {
 		return partitionKey(p.Topic, p.Number) + string(p.TopicID[:])
 	})
 	for _, p := range known {
-		reply.Partitions = append(reply.Partitions, s.partitionStatus(p))
+		status := s.partitionStatus(p)
+		status.Cluster = clusterPartition(snapshot, p)
+		reply.Partitions = append(reply.Partitions, status)
 	}
 	return reply, err
 }

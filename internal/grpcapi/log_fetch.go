@@ -9,6 +9,7 @@ import (
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/txn"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
 
@@ -19,6 +20,16 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 		return err
 	}
 	parsed.Hurry = callOf(ctx).hurry
+	send := func(message *pb.FetchResponse) error {
+		defer s.closeIfStalled(connectionOf(ctx), "does not read its replies", s.Budget.RepliesShrunk)()
+		return stream.Send(message)
+	}
+	decoders := map[int]*recordDecoder{}
+	defer func() {
+		for _, d := range decoders {
+			d.memory.Keep(0)
+		}
+	}()
 	var tally fetch.Tally
 	cut, err := s.Reader.Fetch(ctx, parsed, func(reply fetch.Reply) error {
 		p := parsed.Partitions[reply.Index]
@@ -37,7 +48,13 @@ func (s logService) Fetch(request *pb.FetchRequest, stream pb.LogService_FetchSe
 			s.logFailure("tiercel.v1.LogService/Fetch", failure)
 		}
 		tally.Add(reply)
-		return s.sendFrame(stream, message, batchesField, reply.Frame)
+		if !request.DecodeRecords {
+			return s.sendFrame(stream, message, batchesField, reply.Frame)
+		}
+		if decoders[reply.Index] == nil {
+			decoders[reply.Index] = &recordDecoder{send: send, memory: s.Budget.NewReply(), next: p.Offset, aborted: txn.Filter{}}
+		}
+		return decoders[reply.Index].take(reply, message)
 	})
 	s.Metrics.Fetched(tally.LocalBytes, tally.RemoteBytes)
 	tally.Report(ctx, s.Tier)

@@ -14,6 +14,7 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/tiercel/tiercel/internal/auth"
+	"github.com/tiercel/tiercel/internal/cluster"
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/hosted"
@@ -29,6 +30,9 @@ const livenessService = "liveness"
 
 // Options are the parts of a sidecar that the services use.
 type Options struct {
+	Snapshots *cluster.Stored
+	// Recorder is nil unless this sidecar records a cluster.
+	Recorder *cluster.Recorder
 	Settings *config.Live
 	Logs     *hosted.Logs
 	Tier     *remote.Tier

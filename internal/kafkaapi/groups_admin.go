@@ -7,6 +7,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tiercel/tiercel/internal/auth"
+	"github.com/tiercel/tiercel/internal/groups"
 )
 
 func init() {
@@ -20,8 +21,13 @@ const groupOperations = 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationDelete | 
 
 func (s *Server) describeGroups(c *call, r *kmsg.DescribeGroupsRequest) (kmsg.Response, error) {
 	reply := kmsg.NewPtrDescribeGroupsResponse()
+	inherited := s.inheritedGroups(c)
 	for _, id := range distinct(r.Groups) {
-		reply.Groups = append(reply.Groups, s.describeGroup(c, id, r.IncludeAuthorizedOperations))
+		described := s.describeGroup(c, id, r.IncludeAuthorizedOperations)
+		if described.State == string(groups.Dead) && inherited[id] {
+			described.State = string(groups.Empty)
+		}
+		reply.Groups = append(reply.Groups, described)
 	}
 	return reply, nil
 }
@@ -53,7 +59,14 @@ func (s *Server) listGroups(c *call, r *kmsg.ListGroupsRequest) (kmsg.Response, 
 		wanted[strings.ToLower(strings.TrimSpace(state))] = true
 	}
 	reply := kmsg.NewPtrListGroupsResponse()
-	for _, group := range s.Groups.List() {
+	all, inherited := s.Groups.List(), s.inheritedGroups(c)
+	for _, group := range all {
+		delete(inherited, group.ID)
+	}
+	for id := range inherited {
+		all = append(all, groups.Summary{ID: id, State: groups.Empty})
+	}
+	for _, group := range all {
 		state := string(group.State)
 		if c.rights.Group(auth.Read, group.ID) && (len(wanted) == 0 || wanted[strings.ToLower(state)]) {
 			reply.Groups = append(reply.Groups, kmsg.ListGroupsResponseGroup{

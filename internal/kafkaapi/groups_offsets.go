@@ -171,6 +171,10 @@ func (s *Server) committedOffsets(c *call, group string, asked []askedTopic) (_ 
 	if err != nil {
 		return nil, groupCode(err), nil
 	}
+	if stored, err = s.inheritOffsets(c, group, stored, asked); err != nil {
+		s.code(c, group, err, kerr.CoordinatorLoadInProgress)
+		return nil, kerr.CoordinatorLoadInProgress.Code, nil
+	}
 	topics, err := s.lookUpTopics(c, topicsToLookUp(c, stored, asked))
 	if err != nil {
 		return nil, 0, err

@@ -114,7 +114,7 @@ func (s *Server) allTopics(c *call) ([]kmsg.MetadataResponseTopic, error) {
 		return nil, err
 	}
 	local := s.localLogs()
-	names := slices.AppendSeq(slices.Clone(stored), maps.Keys(local))
+	names := slices.AppendSeq(stored, maps.Keys(local))
 	names = slices.DeleteFunc(names, func(name string) bool { return !c.rights.Topic(auth.Read, name) })
 	slices.Sort(names)
 	topics, err := s.describeTopics(c, slices.Compact(names), local, s.directory.Overview)

@@ -129,7 +129,8 @@ func (s *Server) offsets(
 ) (fetch.Offsets, error) {
 	log, err := s.Reader.Offsets(ctx, p, timestampMs, committed)
 	if errkind.NotFound.Has(err) && log.TopicID.IsZero() {
-		return fetch.Offsets{}, nil
+		start := s.Snapshots.Last().Start(p)
+		return fetch.Offsets{Start: start, LocalStart: start, End: start, LastStable: start}, nil
 	}
 	return log, err
 }

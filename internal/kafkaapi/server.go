@@ -18,6 +18,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/tiercel/tiercel/internal/auth"
+	"github.com/tiercel/tiercel/internal/cluster"
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/fetch"
 	"github.com/tiercel/tiercel/internal/groups"
@@ -25,7 +26,6 @@ import (
 	"github.com/tiercel/tiercel/internal/limit"
 	"github.com/tiercel/tiercel/internal/metrics"
 	"github.com/tiercel/tiercel/internal/remote"
-	"github.com/tiercel/tiercel/internal/remote/catalog"
 )
 
 const (
@@ -39,15 +39,16 @@ const (
 
 // Options are the parts that the listener calls.
 type Options struct {
-	Settings *config.Live
-	Logs     *hosted.Logs
-	Tier     *remote.Tier
-	Reader   *fetch.Reader
-	Groups   *groups.Coordinator
-	Budget   *limit.Budget
-	Guard    *auth.Guard
-	Log      *slog.Logger
-	Metrics  *metrics.Kafka
+	Settings  *config.Live
+	Logs      *hosted.Logs
+	Tier      *remote.Tier
+	Reader    *fetch.Reader
+	Groups    *groups.Coordinator
+	Snapshots *cluster.Stored
+	Budget    *limit.Budget
+	Guard     *auth.Guard
+	Log       *slog.Logger
+	Metrics   *metrics.Kafka
 	// Host and Port are the address that clients are told to connect to.
 	Host string
 	Port int32
@@ -65,7 +66,7 @@ type Server struct {
 	workers           sync.WaitGroup
 
 	decoding, waits *semaphore.Weighted
-	directory       *catalog.Directory
+	directory       directory
 	connections     atomic.Int64
 	// refusals counts the batches that were left out of replies for lack of memory.
 	refusals atomic.Int64
@@ -78,7 +79,7 @@ type Server struct {
 func Start(listener net.Listener, options Options) *Server {
 	s := &Server{Options: options, warnings: rate.Sometimes{First: 10, Interval: time.Second}}
 	s.decoding, s.waits = semaphore.NewWeighted(decodingBytes), semaphore.NewWeighted(parallelWaits)
-	s.directory = s.Tier.Catalog.NewDirectory(s.owns)
+	s.directory = directory{s.Tier.Catalog.NewDirectory(s.owns), s.Snapshots}
 	s.running, s.abort = context.WithCancel(context.Background())
 	s.stopping, s.stop = context.WithCancel(s.running)
 	context.AfterFunc(s.stopping, func() { _ = listener.Close() })

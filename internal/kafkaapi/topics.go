@@ -170,6 +170,9 @@ func (s *Server) creatingIfAbsent(c *call) layoutFunc {
 			s.Tier.Catalog.ReadOnly() || !c.rights.Topic(auth.Write, name) {
 			return layout, err
 		}
+		if taken, err := s.directory.inCluster(ctx, name); taken || err != nil {
+			return layout, err
+		}
 		id, err := s.createTopic(ctx, hosted.NewTopic{Name: name, Partitions: settings.NumPartitions})
 		if errkind.Exists.Has(err) || errors.Is(err, kerr.TopicAlreadyExists) {
 			return s.directory.Recheck(ctx, name)

@@ -61,7 +61,7 @@ func Measure(records Records, maxBatchBytes int64) (Plan, error) {
 		if count == MaxRecords {
 			return Plan{}, ErrTooManyRecords
 		}
-		size := encodedSize(&record)
+		size := EncodedSize(&record)
 		if current.add(&record, size, maxBatchBytes) {
 			p.batches++
 			p.bytes += batch.HeaderSize
@@ -100,7 +100,7 @@ func (p Plan) Encode(batches []byte) []byte {
 	headers := make([]batch.RecordHeader, 0, p.fullest.headers)
 	var current filling
 	for record := range p.records {
-		if current.add(&record, encodedSize(&record), p.maxBatchBytes) {
+		if current.add(&record, EncodedSize(&record), p.maxBatchBytes) {
 			batches, records, headers = batch.Encode(batches, records), records[:0], headers[:0]
 		}
 		headers = append(headers, record.Headers...)
@@ -123,8 +123,8 @@ func (f *filling) add(r *batch.Record, size, maxBatchBytes int64) (startsBatch b
 	return startsBatch
 }
 
-// encodedSize returns an upper bound on the bytes that a record takes in a batch.
-func encodedSize(r *batch.Record) int64 {
+// EncodedSize returns an upper bound on the bytes that a record takes in a batch.
+func EncodedSize(r *batch.Record) int64 {
 	size := recordOverhead + len(r.Key) + len(r.Value)
 	var varint [binary.MaxVarintLen64]byte
 	for _, h := range r.Headers {

@@ -26,6 +26,8 @@ type GCOptions struct {
 	// Grace is how long a leftover must have been untouched.
 	Grace  time.Duration
 	Delete bool
+	// DeleteOrphans removes the history of topics that Kafka deleted at least Grace ago.
+	DeleteOrphans bool
 	// Progress counts the bytes of the objects that have been listed.
 	Progress Progress
 }
@@ -63,6 +65,8 @@ type GCReport struct {
 	Recent []Leftover `json:"recent"`
 	// Failed lists what could not be examined or removed.
 	Failed []Finding `json:"failed"`
+	// Orphans is the history of topics that Kafka has deleted.
+	Orphans []Topic `json:"orphans"`
 }
 
 // probeLifetime is how long a starting sidecar is given to finish its probe.
@@ -85,11 +89,14 @@ type collector struct {
 func (s *Store) GC(ctx context.Context, options GCOptions) (GCReport, error) {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	c := &collector{Store: s, GCOptions: options, outage: outage{stop: stop}, report: GCReport{[]Leftover{}, []Leftover{}, []Finding{}}}
-	if options.Delete && s.writable == nil {
+	c := &collector{Store: s, GCOptions: options, outage: outage{stop: stop}, report: GCReport{[]Leftover{}, []Leftover{}, []Finding{}, []Topic{}}}
+	if (options.Delete || options.DeleteOrphans) && s.writable == nil {
 		return c.report, errkind.Precondition.Errorf("nothing can be deleted, since store.read.only is true")
 	}
-	err := c.run(ctx)
+	err := c.collectOrphans(ctx)
+	if err == nil {
+		err = c.run(ctx)
+	}
 	for _, leftovers := range [][]Leftover{c.report.Leftovers, c.report.Recent} {
 		slices.SortStableFunc(leftovers, func(a, b Leftover) int { return strings.Compare(a.Key, b.Key) })
 	}

@@ -28,8 +28,9 @@ func (s span) within(other span) span {
 // run is a range of offsets that the log reads from one segment.
 type run struct {
 	span
-	id           ids.SegmentID
-	segmentBytes int64
+	id             ids.SegmentID
+	segmentBytes   int64
+	maxTimestampMs int64
 }
 
 // lineage is a partition's log as a fetch sees it: without the records that a leader change has discarded.
@@ -89,7 +90,7 @@ func (s *Store) readLineage(ctx context.Context, p ids.Partition, end int64) (l 
 			if last := len(l.runs) - 1; last >= 0 && l.runs[last].id == place.ID && l.runs[last].until == place.From {
 				l.runs[last].until = offset
 			} else {
-				l.runs = append(l.runs, run{span{place.From, offset}, place.ID, place.Metadata.SegmentSizeInBytes})
+				l.runs = append(l.runs, run{span{place.From, offset}, place.ID, place.Metadata.SegmentSizeInBytes, place.Metadata.MaxTimestampMs})
 			}
 		}
 		return nil

@@ -26,7 +26,11 @@ type RestoreOptions struct {
 	AsTopicID ids.ID
 	// FromOffset and ToOffset are the first and the last offset wanted.
 	FromOffset, ToOffset *int64
-	Progress             Progress
+	// FromTimeMs leaves out the segments before the first that has a record of that time or later.
+	FromTimeMs *int64
+	Progress   Progress
+	// intoNewCluster renames the producers, and aborts their open transactions.
+	intoNewCluster bool
 }
 
 // Restored describes a restored partition.
@@ -46,6 +50,8 @@ type Restored struct {
 	NeedsDowngrade bool `json:"needs_downgrade"`
 	// OpenTransactions have no marker among the restored offsets.
 	OpenTransactions []Transaction `json:"open_transactions"`
+	// DeletedNote is set if Kafka had deleted some of the records, or may have.
+	DeletedNote string `json:"deleted_note,omitempty"`
 }
 
 // Transaction is a producer's transaction, from its first restored offset.
@@ -72,6 +78,16 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 	if err != nil {
 		return Restored{}, err
 	}
+	result, err := s.write(ctx, work, l, tail, wanted, options)
+	if err == nil && !l.Hosted {
+		result.DeletedNote = s.deletedNote(ctx, l.Partition, result.WantedStartOffset)
+	}
+	return result, err
+}
+
+func (s *Store) write(
+	ctx context.Context, work *workspace, l lineage, tail storedTail, wanted span, options RestoreOptions,
+) (Restored, error) {
 	if err := work.open(); err != nil {
 		return Restored{}, err
 	}
@@ -98,6 +114,10 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 			}
 		}
 	}
+	var markers []byte
+	if err == nil && options.intoNewCluster {
+		markers, err = retireProducers(ctx, work, files, result)
+	}
 	if err != nil {
 		return Restored{}, err
 	}
@@ -108,8 +128,8 @@ func (s *Store) Restore(ctx context.Context, options RestoreOptions) (Restored, 
 			l.History.Within(result.LogStartOffset, max(result.LogEndOffset-1, result.LogStartOffset))),
 	}
 	// If the last offsets have no records, an empty segment marks the log's end with its name.
-	if len(files) == 0 || files[len(files)-1].next < result.LogEndOffset {
-		small[kafkafile.Name(result.LogEndOffset, kafkafile.Log)] = nil
+	if len(files) == 0 || files[len(files)-1].next < result.LogEndOffset || len(markers) > 0 {
+		small[kafkafile.Name(result.LogEndOffset, kafkafile.Log)] = markers
 	}
 	var names []string
 	for _, f := range files {
@@ -123,6 +143,9 @@ func (o RestoreOptions) choose(l lineage) (span, error) {
 	wanted := span{l.Start, l.End}
 	if o.FromOffset != nil {
 		wanted.from = *o.FromOffset
+	}
+	if o.FromTimeMs != nil {
+		wanted.from = max(wanted.from, l.firstFrom(*o.FromTimeMs))
 	}
 	if o.ToOffset != nil {
 		wanted.until = min(*o.ToOffset, l.End) + 1

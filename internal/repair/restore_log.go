@@ -31,6 +31,7 @@ type logFile struct {
 	keptBytes    int64
 	maxTimestamp int64
 	maxEpoch     int32
+	hasProducers bool
 	// ended has the producers that have a commit or abort marker in the file. open has, by producer, the first offset
 	// of each transaction that is still open at the file's end.
 	ended map[int64]bool
@@ -143,6 +144,7 @@ func readRange(ctx context.Context, stored *segment.Reader, start, end int64, ea
 
 func (f *logFile) onBatch(_ int64, h batch.Header) error {
 	f.next, f.maxTimestamp, f.maxEpoch = h.LastOffset()+1, max(f.maxTimestamp, h.MaxTimestamp), max(f.maxEpoch, h.LeaderEpoch)
+	f.hasProducers = f.hasProducers || h.ProducerID >= 0
 	if !h.IsTransactional() {
 		return nil
 	}

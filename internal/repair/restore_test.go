@@ -91,10 +91,6 @@ func (r *rig) restore(o RestoreOptions, want []byte) (Restored, map[string]strin
 	return restored, files
 }
 
-func workspaceOf(to string) *workspace {
-	w, _ := newWorkspace(to, events)
-	return w
-}
 
 // segmentFiles returns the names of segments' files, without their leading zeros.
 func segmentFiles(files map[string]string) (names []string) {

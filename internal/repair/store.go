@@ -2,7 +2,7 @@
 // leftovers of failed work, and restores partitions from it.
 //
 // It may run beside sidecars, whose data.dir it never opens, and a Store is safe
-// for concurrent use. Only GC with Delete writes to the store. Everything can be
+// for concurrent use. Only GC and DeleteTopic write to the store. Everything can be
 // repeated after a crash, and a restore then goes on from what it had written.
 // Callbacks are called one at a time, and what is returned belongs to the caller.
 package repair
@@ -38,13 +38,15 @@ type Store struct {
 	bucket, writable store.Bucket
 	closers          []io.Closer
 	// keys is opened only for an encrypted segment.
-	keys  func() (*keyring.Keyring, error)
-	quota limit.Quota
+	keys    func() (*keyring.Keyring, error)
+	quota   limit.Quota
+	cluster config.Cluster
 }
 
 // Open checks that the store can be listed, and creates nothing.
 func Open(ctx context.Context, c config.Config) (*Store, error) {
 	s := &Store{keys: sync.OnceValues(func() (*keyring.Keyring, error) { return keyring.Open(c.Store.Keyring) })}
+	s.cluster = c.Cluster
 	s.quota.Set(c.FetchBytesPerSecond)
 	if err := s.open(ctx, c); err != nil {
 		s.Close()

@@ -12,8 +12,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tiercel/tiercel/internal/cluster"
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/store"
 )
@@ -57,6 +59,8 @@ type verifier struct {
 	outage     outage
 	report     VerifyReport
 	partitions map[ids.Partition]bool
+	// ranges has the offsets from the first to the last that the store has of each partition.
+	ranges map[ids.Partition]span
 	// stateKeys has the keys of each hosted log's state objects, by topic name and partition.
 	stateKeys map[ids.Partition][]string
 }
@@ -70,7 +74,7 @@ func (s *Store) Verify(ctx context.Context, options VerifyOptions) (VerifyReport
 	v := &verifier{
 		Store: s, VerifyOptions: options, meter: meter{report: options.Progress, total: -1}, outage: outage{stop: stop},
 		report:     VerifyReport{Damaged: []Finding{}, Unchecked: []Finding{}},
-		partitions: map[ids.Partition]bool{}, stateKeys: map[ids.Partition][]string{},
+		partitions: map[ids.Partition]bool{}, ranges: map[ids.Partition]span{}, stateKeys: map[ids.Partition][]string{},
 	}
 	err := v.run(ctx)
 	for _, findings := range [][]Finding{v.report.Damaged, v.report.Unchecked} {
@@ -80,6 +84,18 @@ func (s *Store) Verify(ctx context.Context, options VerifyOptions) (VerifyReport
 }
 
 func (v *verifier) run(ctx context.Context) error {
+	snapshot, err := v.Snapshot(ctx)
+	if catalog.Unusable(err) {
+		v.note(ctx, problem{cluster.Prefix, err})
+	} else if err != nil {
+		return err
+	}
+	// The cluster itself may be there although no sidecar records it. The stored snapshot serves if it is not.
+	if now, err := v.askCluster(ctx, snapshot); errors.Is(err, cluster.ErrOtherCluster) {
+		v.note(ctx, problem{cluster.Prefix, err})
+	} else if now != nil {
+		snapshot = now
+	}
 	prefixes, err := v.prefixes(ctx)
 	if err == nil && v.Deep && v.Progress != nil {
 		err = v.measure(ctx, prefixes)
@@ -90,13 +106,14 @@ func (v *verifier) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if v.Topic != "" && len(v.partitions)+len(v.stateKeys) == 0 {
+	if v.Topic != "" && len(v.partitions)+len(v.stateKeys) == 0 && snapshot.Current(v.Topic) == nil {
 		if v.Partition != nil {
 			return errkind.NotFound.Errorf("the store has nothing of partition %s", ids.Partition{Topic: v.Topic, Number: *v.Partition})
 		}
 		return errkind.NotFound.Errorf("the store has nothing of topic %s", v.Topic)
 	}
 	v.checkLogs(ctx)
+	v.checkCluster(ctx, snapshot)
 	return nil
 }
 

@@ -99,6 +99,9 @@ func (v *verifier) checkOffsets(ctx context.Context, p ids.Partition) {
 		v.note(ctx, problem{p.Prefix(), errkind.Precondition.Errorf("the offsets of %s cannot be followed: %w", p, err)})
 		return
 	}
+	v.mu.Lock()
+	v.ranges[p] = span{l.Start, l.End}
+	v.mu.Unlock()
 	for _, gap := range gaps {
 		v.note(ctx, problem{p.Prefix(), l.missing(gap)})
 	}

@@ -31,6 +31,8 @@ const (
 type workspace struct {
 	target, dir string
 	lock        *flock.Flock
+	// replaces is true if the target is there, and has no records.
+	replaces bool
 }
 
 // newWorkspace fails if the partition's directory is there already.
@@ -44,17 +46,24 @@ func newWorkspace(to string, p ids.Partition) (*workspace, error) {
 	if to == "" {
 		return nil, errkind.Invalid.Errorf("--to is empty: name a directory")
 	}
-	id := ids.HashID([]byte("tiercel restore " + p.String()))
-	w := &workspace{
-		target: filepath.Join(to, p.String()),
-		dir:    filepath.Join(to, kafkafile.SideDirName(p.Topic, p.Number, id, kafkafile.StrayDir)),
-	}
+	w := workspaceOf(to, p)
 	err := w.checkTarget()
 	if _, staged := os.Lstat(w.path("")); errkind.Exists.Has(err) && errors.Is(staged, fs.ErrNotExist) {
 		_ = os.RemoveAll(w.dir) // An earlier run was killed after its rename, before it removed the workspace.
 	}
 	return w, err
 }
+
+func workspaceOf(to string, p ids.Partition) *workspace {
+	id := ids.HashID([]byte("tiercel restore " + p.String()))
+	return &workspace{
+		target: filepath.Join(to, p.String()),
+		dir:    filepath.Join(to, kafkafile.SideDirName(p.Topic, p.Number, id, kafkafile.StrayDir)),
+	}
+}
+
+// replacedPath is where an empty target goes just before it is replaced.
+func (w *workspace) replacedPath() string { return filepath.Join(w.dir, "replaced") }
 
 func (w *workspace) checkTarget() error {
 	_, err := os.Lstat(w.target)
@@ -140,6 +149,9 @@ func (w *workspace) publish(names []string, small map[string][]byte) error {
 	}
 	for name, content := range small {
 		err = errors.Join(err, w.write(name, func(file io.Writer) error { _, err := file.Write(content); return err }))
+	}
+	if err == nil && w.replaces {
+		err = errors.Join(os.RemoveAll(w.replacedPath()), os.Rename(w.target, w.replacedPath()))
 	}
 	if err := errors.Join(err, durable.SyncDir(w.path("")), w.checkTarget()); err != nil {
 		return err

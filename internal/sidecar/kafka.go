@@ -9,6 +9,8 @@ import (
 	"sync"
 
 	"github.com/tiercel/tiercel/internal/auth"
+	"github.com/tiercel/tiercel/internal/fetch"
+	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/kafkaapi"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -25,9 +27,13 @@ func (s *sidecar) serveKafka(guard *auth.Guard) error {
 		return fmt.Errorf("kafka.listen=%s: %w", settings.Kafka.Listen, err)
 	}
 	s.onClose(func() error { _ = listener.Close(); return nil })
+	// gRPC's readers get all that the bucket has, and Kafka's only what their cluster had not deleted.
+	reader := fetch.New(s.logs, s.tier, s.budget)
+	reader.DeletedBefore = func(p ids.Partition) int64 { return s.snapshots.Last().Start(p) }
+	s.onClose(reader.Close)
 	options := kafkaapi.Options{
-		Settings: s.settings, Logs: s.logs, Tier: s.tier, Reader: s.reader, Budget: s.budget, Guard: guard,
-		Log: s.log, Metrics: s.metrics.NewKafka(), ClusterID: s.id, Groups: s.groups,
+		Settings: s.settings, Logs: s.logs, Tier: s.tier, Reader: reader, Budget: s.budget, Guard: guard,
+		Log: s.log, Metrics: s.metrics.NewKafka(), ClusterID: s.id, Snapshots: s.snapshots, Groups: s.groups,
 	}
 	options.Host, options.Port = advertised(settings.Kafka.AdvertisedAddress, settings.Kafka.Listen, listener.Addr())
 	server := kafkaapi.Start(listener, options)

@@ -70,7 +70,7 @@ func Run(ctx context.Context, options Options) (err error) {
 	api, err := grpcapi.New(grpcapi.Options{
 		Settings: s.settings, Logs: s.logs, Tier: s.tier, Reader: s.reader, Budget: s.budget, Guard: guard,
 		SidecarID: s.id, SpoolDir: s.spoolDir, ReadableFormats: readableFormats, Log: log, Metrics: s.metrics, Stopping: ctx,
-		KafkaStatus: s.kafkaStatus,
+		KafkaStatus: s.kafkaStatus, Snapshots: s.snapshots, Recorder: s.recorder,
 	})
 	if err != nil {
 		return err

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gofrs/flock"
 
+	"github.com/tiercel/tiercel/internal/cluster"
 	"github.com/tiercel/tiercel/internal/config"
 	"github.com/tiercel/tiercel/internal/durable"
 	"github.com/tiercel/tiercel/internal/envelope"
@@ -34,31 +35,35 @@ import (
 var identityFormat = envelope.Format{Name: "sidecar identity", Version: 1, MaxBytes: 4096}
 
 var readableFormats = map[string]int32{
-	"segment":         int32(segment.Format.Version),
-	"hosted_state":    int32(catalog.StateFormat.Version),
-	"hosted_claim":    int32(hosted.ClaimFormat.Version),
-	"hosted_topic":    int32(catalog.TopicFormat.Version),
-	"topic_deletions": int32(hosted.DeletionsFormat.Version),
-	"identity":        int32(identityFormat.Version),
-	"metadata":        metadata.Version,
-	"settings":        config.Version,
-	"keyring":         keyring.Version,
-	"group_offsets":   groups.Version,
-	"tail":            tail.Version,
-	"summary":         int32(catalog.SummaryFormat.Version),
+	"segment":          int32(segment.Format.Version),
+	"hosted_state":     int32(catalog.StateFormat.Version),
+	"hosted_claim":     int32(hosted.ClaimFormat.Version),
+	"hosted_topic":     int32(catalog.TopicFormat.Version),
+	"topic_deletions":  int32(hosted.DeletionsFormat.Version),
+	"cluster_snapshot": int32(cluster.Format.Version),
+	"identity":         int32(identityFormat.Version),
+	"metadata":         metadata.Version,
+	"settings":         config.Version,
+	"keyring":          keyring.Version,
+	"group_offsets":    groups.Version,
+	"tail":             tail.Version,
+	"summary":          int32(catalog.SummaryFormat.Version),
 }
 
 // sidecar holds the parts that have been opened.
 type sidecar struct {
-	log      *slog.Logger
-	metrics  *metrics.Metrics
-	settings *config.Live
-	id       string
-	spoolDir string
-	budget   *limit.Budget
-	tier     *remote.Tier
-	logs     *hosted.Logs
-	reader   *fetch.Reader
+	log       *slog.Logger
+	metrics   *metrics.Metrics
+	settings  *config.Live
+	id        string
+	spoolDir  string
+	budget    *limit.Budget
+	tier      *remote.Tier
+	logs      *hosted.Logs
+	reader    *fetch.Reader
+	snapshots *cluster.Stored
+	// recorder is nil unless cluster.bootstrap.servers is set.
+	recorder *cluster.Recorder
 	groups   *groups.Coordinator
 	// kafkaStatus is nil unless kafka.listen is set.
 	kafkaStatus func() *pb.KafkaListenerStatus
@@ -113,7 +118,7 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 	s.reader = fetch.New(s.logs, s.tier, s.budget)
 	s.onClose(s.reader.Close)
 	s.metrics.Watch(s.logs, s.tier, s.budget)
-	return nil
+	return s.openCluster()
 }
 
 func (s *sidecar) openDataDir(dir string) error {

@@ -102,3 +102,31 @@ func searchLegacy(h Header, body []byte, found func(offset, timestamp int64) boo
 	}
 	return each(func(inner Header) bool { return found(h.placeInner(inner.BaseOffset, inner.MaxTimestamp, last)) })
 }
+
+// UnpackedSize returns the bytes of the records of the first batch in b, once they are decompressed.
+// It does not check the CRC, and uses memory as [CheckRecords] does.
+func UnpackedSize(b []byte) (size int64, _ error) {
+	h, err := ParseHeader(b)
+	if err != nil || h.Size > int64(len(b)) {
+		return 0, corruptf("not a whole batch")
+	}
+	packed := b[headerSizes[h.Magic]:h.Size]
+	if h.Codec() == None || len(packed) == 0 {
+		return int64(len(packed)), nil
+	}
+	if h.Magic < 2 {
+		wrapper, err := parseMessage(h, packed)
+		if err != nil {
+			return 0, err
+		}
+		packed = packedMessages(h, wrapper)
+	}
+	err = h.Codec().scan(packed, func(s *stream) error {
+		for n := int64(len(s.peek(1))); n > 0; n = int64(len(s.peek(1))) {
+			size += n
+			s.skip(n)
+		}
+		return nil
+	})
+	return size, err
+}

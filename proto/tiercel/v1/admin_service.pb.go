@@ -1045,6 +1045,8 @@ type PartitionStatus struct {
 	TailAgeMs int64 `protobuf:"varint,19,opt,name=tail_age_ms,json=tailAgeMs,proto3" json:"tail_age_ms,omitempty"`
 	// How far that age is past remote.tail.ms, or 0.
 	TailOverdueMs int64 `protobuf:"varint,20,opt,name=tail_overdue_ms,json=tailOverdueMs,proto3" json:"tail_overdue_ms,omitempty"`
+	// Set for a partition that Kafka tiers, if there is a snapshot of its cluster.
+	Cluster       *ClusterPartition `protobuf:"bytes,21,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1219,6 +1221,13 @@ func (x *PartitionStatus) GetTailOverdueMs() int64 {
 	return 0
 }
 
+func (x *PartitionStatus) GetCluster() *ClusterPartition {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
 // A copy in flight.
 type CopyStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1315,7 +1324,9 @@ type GetStatusResponse struct {
 	// Not set unless kafka.listen is.
 	KafkaListener *KafkaListenerStatus `protobuf:"bytes,9,opt,name=kafka_listener,json=kafkaListener,proto3" json:"kafka_listener,omitempty"`
 	// Why the journal of the hosted logs' tails cannot be written, checked or trimmed.
-	TailError     string `protobuf:"bytes,10,opt,name=tail_error,json=tailError,proto3" json:"tail_error,omitempty"`
+	TailError string `protobuf:"bytes,10,opt,name=tail_error,json=tailError,proto3" json:"tail_error,omitempty"`
+	// Not set unless the store has a snapshot of a Kafka cluster, or this sidecar records one.
+	Cluster       *ClusterStatus `protobuf:"bytes,11,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1420,6 +1431,213 @@ func (x *GetStatusResponse) GetTailError() string {
 	return ""
 }
 
+func (x *GetStatusResponse) GetCluster() *ClusterStatus {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
+// The snapshot of a Kafka cluster.
+type ClusterStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The cluster that the store's snapshot is of. Empty if there is none yet.
+	ClusterId string `protobuf:"bytes,1,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`
+	// The time since the snapshot was last known to match the cluster.
+	AgeMs *int64 `protobuf:"varint,2,opt,name=age_ms,json=ageMs,proto3,oneof" json:"age_ms,omitempty"`
+	// True if this sidecar has cluster.bootstrap.servers.
+	Recording bool `protobuf:"varint,3,opt,name=recording,proto3" json:"recording,omitempty"`
+	// True if those servers belong to another cluster than the snapshot.
+	OtherCluster bool `protobuf:"varint,4,opt,name=other_cluster,json=otherCluster,proto3" json:"other_cluster,omitempty"`
+	// Why the snapshot cannot be read, or the cluster not recorded in full.
+	Error         string `protobuf:"bytes,5,opt,name=error,proto3" json:"error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterStatus) Reset() {
+	*x = ClusterStatus{}
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterStatus) ProtoMessage() {}
+
+func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterStatus.ProtoReflect.Descriptor instead.
+func (*ClusterStatus) Descriptor() ([]byte, []int) {
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ClusterStatus) GetClusterId() string {
+	if x != nil {
+		return x.ClusterId
+	}
+	return ""
+}
+
+func (x *ClusterStatus) GetAgeMs() int64 {
+	if x != nil && x.AgeMs != nil {
+		return *x.AgeMs
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetRecording() bool {
+	if x != nil {
+		return x.Recording
+	}
+	return false
+}
+
+func (x *ClusterStatus) GetOtherCluster() bool {
+	if x != nil {
+		return x.OtherCluster
+	}
+	return false
+}
+
+func (x *ClusterStatus) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
+// A tiered partition, as the snapshot of its cluster has it.
+type ClusterPartition struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// True if Kafka has deleted the topic.
+	Deleted bool `protobuf:"varint,1,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	// The first offset that Kafka has not deleted.
+	LogStartOffset int64 `protobuf:"varint,2,opt,name=log_start_offset,json=logStartOffset,proto3" json:"log_start_offset,omitempty"`
+	// The first offset on the leader's disk.
+	LocalLogStartOffset int64 `protobuf:"varint,3,opt,name=local_log_start_offset,json=localLogStartOffset,proto3" json:"local_log_start_offset,omitempty"`
+	// The offset after the last that Kafka believes to be tiered.
+	TieredEndOffset int64 `protobuf:"varint,4,opt,name=tiered_end_offset,json=tieredEndOffset,proto3" json:"tiered_end_offset,omitempty"`
+	// The offset after the last.
+	LogEndOffset int64 `protobuf:"varint,5,opt,name=log_end_offset,json=logEndOffset,proto3" json:"log_end_offset,omitempty"`
+	// The offsets that are not tiered, those of the active segment included.
+	LagOffsets int64 `protobuf:"varint,6,opt,name=lag_offsets,json=lagOffsets,proto3" json:"lag_offsets,omitempty"`
+	// An estimate of their bytes.
+	LagBytes int64 `protobuf:"varint,7,opt,name=lag_bytes,json=lagBytes,proto3" json:"lag_bytes,omitempty"`
+	// How long they have waited at least.
+	LagMs int64 `protobuf:"varint,8,opt,name=lag_ms,json=lagMs,proto3" json:"lag_ms,omitempty"`
+	// True if they are more than the active segment can hold.
+	Behind        bool `protobuf:"varint,9,opt,name=behind,proto3" json:"behind,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterPartition) Reset() {
+	*x = ClusterPartition{}
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterPartition) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterPartition) ProtoMessage() {}
+
+func (x *ClusterPartition) ProtoReflect() protoreflect.Message {
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterPartition.ProtoReflect.Descriptor instead.
+func (*ClusterPartition) Descriptor() ([]byte, []int) {
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ClusterPartition) GetDeleted() bool {
+	if x != nil {
+		return x.Deleted
+	}
+	return false
+}
+
+func (x *ClusterPartition) GetLogStartOffset() int64 {
+	if x != nil {
+		return x.LogStartOffset
+	}
+	return 0
+}
+
+func (x *ClusterPartition) GetLocalLogStartOffset() int64 {
+	if x != nil {
+		return x.LocalLogStartOffset
+	}
+	return 0
+}
+
+func (x *ClusterPartition) GetTieredEndOffset() int64 {
+	if x != nil {
+		return x.TieredEndOffset
+	}
+	return 0
+}
+
+func (x *ClusterPartition) GetLogEndOffset() int64 {
+	if x != nil {
+		return x.LogEndOffset
+	}
+	return 0
+}
+
+func (x *ClusterPartition) GetLagOffsets() int64 {
+	if x != nil {
+		return x.LagOffsets
+	}
+	return 0
+}
+
+func (x *ClusterPartition) GetLagBytes() int64 {
+	if x != nil {
+		return x.LagBytes
+	}
+	return 0
+}
+
+func (x *ClusterPartition) GetLagMs() int64 {
+	if x != nil {
+		return x.LagMs
+	}
+	return 0
+}
+
+func (x *ClusterPartition) GetBehind() bool {
+	if x != nil {
+		return x.Behind
+	}
+	return false
+}
+
 // The listener for Kafka clients.
 type KafkaListenerStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1440,7 +1658,7 @@ type KafkaListenerStatus struct {
 
 func (x *KafkaListenerStatus) Reset() {
 	*x = KafkaListenerStatus{}
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1452,7 +1670,7 @@ func (x *KafkaListenerStatus) String() string {
 func (*KafkaListenerStatus) ProtoMessage() {}
 
 func (x *KafkaListenerStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[16]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1465,7 +1683,7 @@ func (x *KafkaListenerStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KafkaListenerStatus.ProtoReflect.Descriptor instead.
 func (*KafkaListenerStatus) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{16}
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *KafkaListenerStatus) GetAddress() string {
@@ -1521,7 +1739,7 @@ type AdoptLogRequest struct {
 
 func (x *AdoptLogRequest) Reset() {
 	*x = AdoptLogRequest{}
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1533,7 +1751,7 @@ func (x *AdoptLogRequest) String() string {
 func (*AdoptLogRequest) ProtoMessage() {}
 
 func (x *AdoptLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[17]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1546,7 +1764,7 @@ func (x *AdoptLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptLogRequest.ProtoReflect.Descriptor instead.
 func (*AdoptLogRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{17}
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *AdoptLogRequest) GetTopic() string {
@@ -1601,7 +1819,7 @@ type AdoptLogResponse struct {
 
 func (x *AdoptLogResponse) Reset() {
 	*x = AdoptLogResponse{}
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[18]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1613,7 +1831,7 @@ func (x *AdoptLogResponse) String() string {
 func (*AdoptLogResponse) ProtoMessage() {}
 
 func (x *AdoptLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[18]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1626,7 +1844,7 @@ func (x *AdoptLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptLogResponse.ProtoReflect.Descriptor instead.
 func (*AdoptLogResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{18}
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *AdoptLogResponse) GetLogStartOffset() int64 {
@@ -1694,7 +1912,7 @@ type AdoptLogsRequest struct {
 
 func (x *AdoptLogsRequest) Reset() {
 	*x = AdoptLogsRequest{}
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[19]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1706,7 +1924,7 @@ func (x *AdoptLogsRequest) String() string {
 func (*AdoptLogsRequest) ProtoMessage() {}
 
 func (x *AdoptLogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[19]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1719,7 +1937,7 @@ func (x *AdoptLogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptLogsRequest.ProtoReflect.Descriptor instead.
 func (*AdoptLogsRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{19}
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *AdoptLogsRequest) GetTopic() string {
@@ -1762,7 +1980,7 @@ type AdoptLogsResponse struct {
 
 func (x *AdoptLogsResponse) Reset() {
 	*x = AdoptLogsResponse{}
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[20]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1774,7 +1992,7 @@ func (x *AdoptLogsResponse) String() string {
 func (*AdoptLogsResponse) ProtoMessage() {}
 
 func (x *AdoptLogsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_admin_service_proto_msgTypes[20]
+	mi := &file_tiercel_v1_admin_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1787,7 +2005,7 @@ func (x *AdoptLogsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptLogsResponse.ProtoReflect.Descriptor instead.
 func (*AdoptLogsResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{20}
+	return file_tiercel_v1_admin_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *AdoptLogsResponse) GetTopic() string {
@@ -1905,7 +2123,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"rebuilding\x12#\n" +
 	"\vview_age_ms\x18\b \x01(\x03H\x00R\tviewAgeMs\x88\x01\x01\x12#\n" +
 	"\rrefresh_error\x18\t \x01(\tR\frefreshErrorB\x0e\n" +
-	"\f_view_age_ms\"\xfc\x06\n" +
+	"\f_view_age_ms\"\xb4\a\n" +
 	"\x0fPartitionStatus\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x19\n" +
 	"\btopic_id\x18\x02 \x01(\tR\atopicId\x12\x1c\n" +
@@ -1929,7 +2147,8 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\x0etopic_identity\x18\x11 \x01(\tR\rtopicIdentity\x12/\n" +
 	"\x11stored_end_offset\x18\x12 \x01(\x03H\x05R\x0fstoredEndOffset\x88\x01\x01\x12\x1e\n" +
 	"\vtail_age_ms\x18\x13 \x01(\x03R\ttailAgeMs\x12&\n" +
-	"\x0ftail_overdue_ms\x18\x14 \x01(\x03R\rtailOverdueMsB\x13\n" +
+	"\x0ftail_overdue_ms\x18\x14 \x01(\x03R\rtailOverdueMs\x126\n" +
+	"\acluster\x18\x15 \x01(\v2\x1c.tiercel.v1.ClusterPartitionR\aclusterB\x13\n" +
 	"\x11_log_start_offsetB\x19\n" +
 	"\x17_local_log_start_offsetB\x11\n" +
 	"\x0f_log_end_offsetB\x16\n" +
@@ -1944,7 +2163,7 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"bytes_done\x18\x02 \x01(\x03R\tbytesDone\x12\x1f\n" +
 	"\vbytes_total\x18\x03 \x01(\x03R\n" +
 	"bytesTotal\x120\n" +
-	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xc9\x04\n" +
+	"\x14started_timestamp_ms\x18\x04 \x01(\x03R\x12startedTimestampMs\"\xfe\x04\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12]\n" +
 	"\x10readable_formats\x18\x02 \x03(\v22.tiercel.v1.GetStatusResponse.ReadableFormatsEntryR\x0freadableFormats\x12-\n" +
@@ -1960,10 +2179,30 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\x0ekafka_listener\x18\t \x01(\v2\x1f.tiercel.v1.KafkaListenerStatusR\rkafkaListener\x12\x1d\n" +
 	"\n" +
 	"tail_error\x18\n" +
-	" \x01(\tR\ttailError\x1aB\n" +
+	" \x01(\tR\ttailError\x123\n" +
+	"\acluster\x18\v \x01(\v2\x19.tiercel.v1.ClusterStatusR\acluster\x1aB\n" +
 	"\x14ReadableFormatsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\xd6\x01\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\xae\x01\n" +
+	"\rClusterStatus\x12\x1d\n" +
+	"\n" +
+	"cluster_id\x18\x01 \x01(\tR\tclusterId\x12\x1a\n" +
+	"\x06age_ms\x18\x02 \x01(\x03H\x00R\x05ageMs\x88\x01\x01\x12\x1c\n" +
+	"\trecording\x18\x03 \x01(\bR\trecording\x12#\n" +
+	"\rother_cluster\x18\x04 \x01(\bR\fotherCluster\x12\x14\n" +
+	"\x05error\x18\x05 \x01(\tR\x05errorB\t\n" +
+	"\a_age_ms\"\xca\x02\n" +
+	"\x10ClusterPartition\x12\x18\n" +
+	"\adeleted\x18\x01 \x01(\bR\adeleted\x12(\n" +
+	"\x10log_start_offset\x18\x02 \x01(\x03R\x0elogStartOffset\x123\n" +
+	"\x16local_log_start_offset\x18\x03 \x01(\x03R\x13localLogStartOffset\x12*\n" +
+	"\x11tiered_end_offset\x18\x04 \x01(\x03R\x0ftieredEndOffset\x12$\n" +
+	"\x0elog_end_offset\x18\x05 \x01(\x03R\flogEndOffset\x12\x1f\n" +
+	"\vlag_offsets\x18\x06 \x01(\x03R\n" +
+	"lagOffsets\x12\x1b\n" +
+	"\tlag_bytes\x18\a \x01(\x03R\blagBytes\x12\x15\n" +
+	"\x06lag_ms\x18\b \x01(\x03R\x05lagMs\x12\x16\n" +
+	"\x06behind\x18\t \x01(\bR\x06behind\"\xd6\x01\n" +
 	"\x13KafkaListenerStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12-\n" +
 	"\x12advertised_address\x18\x02 \x01(\tR\x11advertisedAddress\x12 \n" +
@@ -2023,7 +2262,7 @@ func file_tiercel_v1_admin_service_proto_rawDescGZIP() []byte {
 }
 
 var file_tiercel_v1_admin_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tiercel_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_tiercel_v1_admin_service_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_tiercel_v1_admin_service_proto_goTypes = []any{
 	(ConfigSource)(0),               // 0: tiercel.v1.ConfigSource
 	(*ConfigSynonym)(nil),           // 1: tiercel.v1.ConfigSynonym
@@ -2042,50 +2281,54 @@ var file_tiercel_v1_admin_service_proto_goTypes = []any{
 	(*PartitionStatus)(nil),         // 14: tiercel.v1.PartitionStatus
 	(*CopyStatus)(nil),              // 15: tiercel.v1.CopyStatus
 	(*GetStatusResponse)(nil),       // 16: tiercel.v1.GetStatusResponse
-	(*KafkaListenerStatus)(nil),     // 17: tiercel.v1.KafkaListenerStatus
-	(*AdoptLogRequest)(nil),         // 18: tiercel.v1.AdoptLogRequest
-	(*AdoptLogResponse)(nil),        // 19: tiercel.v1.AdoptLogResponse
-	(*AdoptLogsRequest)(nil),        // 20: tiercel.v1.AdoptLogsRequest
-	(*AdoptLogsResponse)(nil),       // 21: tiercel.v1.AdoptLogsResponse
-	nil,                             // 22: tiercel.v1.AlterConfigsRequest.SetEntry
-	nil,                             // 23: tiercel.v1.GetStatusResponse.ReadableFormatsEntry
-	(IndexType)(0),                  // 24: tiercel.v1.IndexType
-	(*RemoteLogSegmentId)(nil),      // 25: tiercel.v1.RemoteLogSegmentId
+	(*ClusterStatus)(nil),           // 17: tiercel.v1.ClusterStatus
+	(*ClusterPartition)(nil),        // 18: tiercel.v1.ClusterPartition
+	(*KafkaListenerStatus)(nil),     // 19: tiercel.v1.KafkaListenerStatus
+	(*AdoptLogRequest)(nil),         // 20: tiercel.v1.AdoptLogRequest
+	(*AdoptLogResponse)(nil),        // 21: tiercel.v1.AdoptLogResponse
+	(*AdoptLogsRequest)(nil),        // 22: tiercel.v1.AdoptLogsRequest
+	(*AdoptLogsResponse)(nil),       // 23: tiercel.v1.AdoptLogsResponse
+	nil,                             // 24: tiercel.v1.AlterConfigsRequest.SetEntry
+	nil,                             // 25: tiercel.v1.GetStatusResponse.ReadableFormatsEntry
+	(IndexType)(0),                  // 26: tiercel.v1.IndexType
+	(*RemoteLogSegmentId)(nil),      // 27: tiercel.v1.RemoteLogSegmentId
 }
 var file_tiercel_v1_admin_service_proto_depIdxs = []int32{
 	0,  // 0: tiercel.v1.ConfigSynonym.source:type_name -> tiercel.v1.ConfigSource
 	0,  // 1: tiercel.v1.ConfigEntry.source:type_name -> tiercel.v1.ConfigSource
 	1,  // 2: tiercel.v1.ConfigEntry.synonyms:type_name -> tiercel.v1.ConfigSynonym
 	2,  // 3: tiercel.v1.DescribeConfigsResponse.configs:type_name -> tiercel.v1.ConfigEntry
-	22, // 4: tiercel.v1.AlterConfigsRequest.set:type_name -> tiercel.v1.AlterConfigsRequest.SetEntry
-	24, // 5: tiercel.v1.LocalSegment.index_type:type_name -> tiercel.v1.IndexType
+	24, // 4: tiercel.v1.AlterConfigsRequest.set:type_name -> tiercel.v1.AlterConfigsRequest.SetEntry
+	26, // 5: tiercel.v1.LocalSegment.index_type:type_name -> tiercel.v1.IndexType
 	8,  // 6: tiercel.v1.LogDirPartition.segments:type_name -> tiercel.v1.LocalSegment
 	9,  // 7: tiercel.v1.LogDir.partitions:type_name -> tiercel.v1.LogDirPartition
 	10, // 8: tiercel.v1.DescribeLogDirsResponse.log_dirs:type_name -> tiercel.v1.LogDir
-	25, // 9: tiercel.v1.CopyStatus.segment_id:type_name -> tiercel.v1.RemoteLogSegmentId
-	23, // 10: tiercel.v1.GetStatusResponse.readable_formats:type_name -> tiercel.v1.GetStatusResponse.ReadableFormatsEntry
-	13, // 11: tiercel.v1.GetStatusResponse.store:type_name -> tiercel.v1.StoreStatus
-	14, // 12: tiercel.v1.GetStatusResponse.partitions:type_name -> tiercel.v1.PartitionStatus
-	15, // 13: tiercel.v1.GetStatusResponse.copies:type_name -> tiercel.v1.CopyStatus
-	17, // 14: tiercel.v1.GetStatusResponse.kafka_listener:type_name -> tiercel.v1.KafkaListenerStatus
-	19, // 15: tiercel.v1.AdoptLogsResponse.adopted:type_name -> tiercel.v1.AdoptLogResponse
-	3,  // 16: tiercel.v1.AdminService.DescribeConfigs:input_type -> tiercel.v1.DescribeConfigsRequest
-	5,  // 17: tiercel.v1.AdminService.AlterConfigs:input_type -> tiercel.v1.AlterConfigsRequest
-	7,  // 18: tiercel.v1.AdminService.DescribeLogDirs:input_type -> tiercel.v1.DescribeLogDirsRequest
-	12, // 19: tiercel.v1.AdminService.GetStatus:input_type -> tiercel.v1.GetStatusRequest
-	18, // 20: tiercel.v1.AdminService.AdoptLog:input_type -> tiercel.v1.AdoptLogRequest
-	20, // 21: tiercel.v1.AdminService.AdoptLogs:input_type -> tiercel.v1.AdoptLogsRequest
-	4,  // 22: tiercel.v1.AdminService.DescribeConfigs:output_type -> tiercel.v1.DescribeConfigsResponse
-	6,  // 23: tiercel.v1.AdminService.AlterConfigs:output_type -> tiercel.v1.AlterConfigsResponse
-	11, // 24: tiercel.v1.AdminService.DescribeLogDirs:output_type -> tiercel.v1.DescribeLogDirsResponse
-	16, // 25: tiercel.v1.AdminService.GetStatus:output_type -> tiercel.v1.GetStatusResponse
-	19, // 26: tiercel.v1.AdminService.AdoptLog:output_type -> tiercel.v1.AdoptLogResponse
-	21, // 27: tiercel.v1.AdminService.AdoptLogs:output_type -> tiercel.v1.AdoptLogsResponse
-	22, // [22:28] is the sub-list for method output_type
-	16, // [16:22] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	18, // 9: tiercel.v1.PartitionStatus.cluster:type_name -> tiercel.v1.ClusterPartition
+	27, // 10: tiercel.v1.CopyStatus.segment_id:type_name -> tiercel.v1.RemoteLogSegmentId
+	25, // 11: tiercel.v1.GetStatusResponse.readable_formats:type_name -> tiercel.v1.GetStatusResponse.ReadableFormatsEntry
+	13, // 12: tiercel.v1.GetStatusResponse.store:type_name -> tiercel.v1.StoreStatus
+	14, // 13: tiercel.v1.GetStatusResponse.partitions:type_name -> tiercel.v1.PartitionStatus
+	15, // 14: tiercel.v1.GetStatusResponse.copies:type_name -> tiercel.v1.CopyStatus
+	19, // 15: tiercel.v1.GetStatusResponse.kafka_listener:type_name -> tiercel.v1.KafkaListenerStatus
+	17, // 16: tiercel.v1.GetStatusResponse.cluster:type_name -> tiercel.v1.ClusterStatus
+	21, // 17: tiercel.v1.AdoptLogsResponse.adopted:type_name -> tiercel.v1.AdoptLogResponse
+	3,  // 18: tiercel.v1.AdminService.DescribeConfigs:input_type -> tiercel.v1.DescribeConfigsRequest
+	5,  // 19: tiercel.v1.AdminService.AlterConfigs:input_type -> tiercel.v1.AlterConfigsRequest
+	7,  // 20: tiercel.v1.AdminService.DescribeLogDirs:input_type -> tiercel.v1.DescribeLogDirsRequest
+	12, // 21: tiercel.v1.AdminService.GetStatus:input_type -> tiercel.v1.GetStatusRequest
+	20, // 22: tiercel.v1.AdminService.AdoptLog:input_type -> tiercel.v1.AdoptLogRequest
+	22, // 23: tiercel.v1.AdminService.AdoptLogs:input_type -> tiercel.v1.AdoptLogsRequest
+	4,  // 24: tiercel.v1.AdminService.DescribeConfigs:output_type -> tiercel.v1.DescribeConfigsResponse
+	6,  // 25: tiercel.v1.AdminService.AlterConfigs:output_type -> tiercel.v1.AlterConfigsResponse
+	11, // 26: tiercel.v1.AdminService.DescribeLogDirs:output_type -> tiercel.v1.DescribeLogDirsResponse
+	16, // 27: tiercel.v1.AdminService.GetStatus:output_type -> tiercel.v1.GetStatusResponse
+	21, // 28: tiercel.v1.AdminService.AdoptLog:output_type -> tiercel.v1.AdoptLogResponse
+	23, // 29: tiercel.v1.AdminService.AdoptLogs:output_type -> tiercel.v1.AdoptLogsResponse
+	24, // [24:30] is the sub-list for method output_type
+	18, // [18:24] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_tiercel_v1_admin_service_proto_init() }
@@ -2096,14 +2339,15 @@ func file_tiercel_v1_admin_service_proto_init() {
 	file_tiercel_v1_metadata_proto_init()
 	file_tiercel_v1_admin_service_proto_msgTypes[12].OneofWrappers = []any{}
 	file_tiercel_v1_admin_service_proto_msgTypes[13].OneofWrappers = []any{}
-	file_tiercel_v1_admin_service_proto_msgTypes[18].OneofWrappers = []any{}
+	file_tiercel_v1_admin_service_proto_msgTypes[16].OneofWrappers = []any{}
+	file_tiercel_v1_admin_service_proto_msgTypes[20].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tiercel_v1_admin_service_proto_rawDesc), len(file_tiercel_v1_admin_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

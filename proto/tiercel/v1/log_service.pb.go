@@ -573,8 +573,10 @@ type FetchRequest struct {
 	MaxWaitMs *int64 `protobuf:"varint,5,opt,name=max_wait_ms,json=maxWaitMs,proto3,oneof" json:"max_wait_ms,omitempty"`
 	// If omitted: read_uncommitted.
 	IsolationLevel IsolationLevel `protobuf:"varint,6,opt,name=isolation_level,json=isolationLevel,proto3,enum=tiercel.v1.IsolationLevel" json:"isolation_level,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Return `records` in place of `batches`. The limits still count the batches' bytes.
+	DecodeRecords bool `protobuf:"varint,7,opt,name=decode_records,json=decodeRecords,proto3" json:"decode_records,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FetchRequest) Reset() {
@@ -649,6 +651,95 @@ func (x *FetchRequest) GetIsolationLevel() IsolationLevel {
 	return IsolationLevel_ISOLATION_LEVEL_UNSPECIFIED
 }
 
+func (x *FetchRequest) GetDecodeRecords() bool {
+	if x != nil {
+		return x.DecodeRecords
+	}
+	return false
+}
+
+// A record that was fetched.
+type FetchedRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its offset.
+	Offset int64 `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
+	// Unix milliseconds, or -1.
+	TimestampMs int64 `protobuf:"varint,2,opt,name=timestamp_ms,json=timestampMs,proto3" json:"timestamp_ms,omitempty"`
+	// Absent for null.
+	Key []byte `protobuf:"bytes,3,opt,name=key,proto3,oneof" json:"key,omitempty"`
+	// Absent for null.
+	Value []byte `protobuf:"bytes,4,opt,name=value,proto3,oneof" json:"value,omitempty"`
+	// In order; keys may repeat.
+	Headers       []*RecordHeader `protobuf:"bytes,5,rep,name=headers,proto3" json:"headers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FetchedRecord) Reset() {
+	*x = FetchedRecord{}
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FetchedRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FetchedRecord) ProtoMessage() {}
+
+func (x *FetchedRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FetchedRecord.ProtoReflect.Descriptor instead.
+func (*FetchedRecord) Descriptor() ([]byte, []int) {
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *FetchedRecord) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *FetchedRecord) GetTimestampMs() int64 {
+	if x != nil {
+		return x.TimestampMs
+	}
+	return 0
+}
+
+func (x *FetchedRecord) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *FetchedRecord) GetValue() []byte {
+	if x != nil {
+		return x.Value
+	}
+	return nil
+}
+
+func (x *FetchedRecord) GetHeaders() []*RecordHeader {
+	if x != nil {
+		return x.Headers
+	}
+	return nil
+}
+
 // Why one partition could not be read.
 type PartitionError struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -662,7 +753,7 @@ type PartitionError struct {
 
 func (x *PartitionError) Reset() {
 	*x = PartitionError{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -674,7 +765,7 @@ func (x *PartitionError) String() string {
 func (*PartitionError) ProtoMessage() {}
 
 func (x *PartitionError) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[7]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -687,7 +778,7 @@ func (x *PartitionError) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PartitionError.ProtoReflect.Descriptor instead.
 func (*PartitionError) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{7}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *PartitionError) GetCode() int32 {
@@ -730,13 +821,16 @@ type FetchResponse struct {
 	// With read_committed only. Each is listed once, in the frame that has its
 	// first batch of the reply, or in an earlier one.
 	AbortedTransactions []*AbortedTransaction `protobuf:"bytes,9,rep,name=aborted_transactions,json=abortedTransactions,proto3" json:"aborted_transactions,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// With decode_records only. They begin at the offset that was asked for, and leave out
+	// transactions' markers and, with read_committed, aborted records.
+	Records       []*FetchedRecord `protobuf:"bytes,10,rep,name=records,proto3" json:"records,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FetchResponse) Reset() {
 	*x = FetchResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -748,7 +842,7 @@ func (x *FetchResponse) String() string {
 func (*FetchResponse) ProtoMessage() {}
 
 func (x *FetchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[8]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -761,7 +855,7 @@ func (x *FetchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchResponse.ProtoReflect.Descriptor instead.
 func (*FetchResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{8}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *FetchResponse) GetTopic() string {
@@ -827,6 +921,13 @@ func (x *FetchResponse) GetAbortedTransactions() []*AbortedTransaction {
 	return nil
 }
 
+func (x *FetchResponse) GetRecords() []*FetchedRecord {
+	if x != nil {
+		return x.Records
+	}
+	return nil
+}
+
 // The log whose offsets to list.
 type ListOffsetsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -846,7 +947,7 @@ type ListOffsetsRequest struct {
 
 func (x *ListOffsetsRequest) Reset() {
 	*x = ListOffsetsRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -858,7 +959,7 @@ func (x *ListOffsetsRequest) String() string {
 func (*ListOffsetsRequest) ProtoMessage() {}
 
 func (x *ListOffsetsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[9]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -871,7 +972,7 @@ func (x *ListOffsetsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOffsetsRequest.ProtoReflect.Descriptor instead.
 func (*ListOffsetsRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{9}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListOffsetsRequest) GetTopic() string {
@@ -931,7 +1032,7 @@ type ListOffsetsResponse struct {
 
 func (x *ListOffsetsResponse) Reset() {
 	*x = ListOffsetsResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -943,7 +1044,7 @@ func (x *ListOffsetsResponse) String() string {
 func (*ListOffsetsResponse) ProtoMessage() {}
 
 func (x *ListOffsetsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[10]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -956,7 +1057,7 @@ func (x *ListOffsetsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOffsetsResponse.ProtoReflect.Descriptor instead.
 func (*ListOffsetsResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{10}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListOffsetsResponse) GetLogStartOffset() int64 {
@@ -1016,7 +1117,7 @@ type RollRequest struct {
 
 func (x *RollRequest) Reset() {
 	*x = RollRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1028,7 +1129,7 @@ func (x *RollRequest) String() string {
 func (*RollRequest) ProtoMessage() {}
 
 func (x *RollRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[11]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1041,7 +1142,7 @@ func (x *RollRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollRequest.ProtoReflect.Descriptor instead.
 func (*RollRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{11}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RollRequest) GetTopic() string {
@@ -1076,7 +1177,7 @@ type RollResponse struct {
 
 func (x *RollResponse) Reset() {
 	*x = RollResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1088,7 +1189,7 @@ func (x *RollResponse) String() string {
 func (*RollResponse) ProtoMessage() {}
 
 func (x *RollResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[12]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1101,7 +1202,7 @@ func (x *RollResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollResponse.ProtoReflect.Descriptor instead.
 func (*RollResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{12}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *RollResponse) GetBaseOffset() int64 {
@@ -1128,7 +1229,7 @@ type DeleteRecordsRequest struct {
 
 func (x *DeleteRecordsRequest) Reset() {
 	*x = DeleteRecordsRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1140,7 +1241,7 @@ func (x *DeleteRecordsRequest) String() string {
 func (*DeleteRecordsRequest) ProtoMessage() {}
 
 func (x *DeleteRecordsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[13]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1153,7 +1254,7 @@ func (x *DeleteRecordsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRecordsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteRecordsRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{13}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *DeleteRecordsRequest) GetTopic() string {
@@ -1195,7 +1296,7 @@ type DeleteRecordsResponse struct {
 
 func (x *DeleteRecordsResponse) Reset() {
 	*x = DeleteRecordsResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1207,7 +1308,7 @@ func (x *DeleteRecordsResponse) String() string {
 func (*DeleteRecordsResponse) ProtoMessage() {}
 
 func (x *DeleteRecordsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[14]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1220,7 +1321,7 @@ func (x *DeleteRecordsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRecordsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteRecordsResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{14}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DeleteRecordsResponse) GetLogStartOffset() int64 {
@@ -1245,7 +1346,7 @@ type DeleteLogRequest struct {
 
 func (x *DeleteLogRequest) Reset() {
 	*x = DeleteLogRequest{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1257,7 +1358,7 @@ func (x *DeleteLogRequest) String() string {
 func (*DeleteLogRequest) ProtoMessage() {}
 
 func (x *DeleteLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[15]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1270,7 +1371,7 @@ func (x *DeleteLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteLogRequest.ProtoReflect.Descriptor instead.
 func (*DeleteLogRequest) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{15}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *DeleteLogRequest) GetTopic() string {
@@ -1303,7 +1404,7 @@ type DeleteLogResponse struct {
 
 func (x *DeleteLogResponse) Reset() {
 	*x = DeleteLogResponse{}
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[16]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1315,7 +1416,7 @@ func (x *DeleteLogResponse) String() string {
 func (*DeleteLogResponse) ProtoMessage() {}
 
 func (x *DeleteLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tiercel_v1_log_service_proto_msgTypes[16]
+	mi := &file_tiercel_v1_log_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1328,7 +1429,7 @@ func (x *DeleteLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteLogResponse.ProtoReflect.Descriptor instead.
 func (*DeleteLogResponse) Descriptor() ([]byte, []int) {
-	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{16}
+	return file_tiercel_v1_log_service_proto_rawDescGZIP(), []int{17}
 }
 
 var File_tiercel_v1_log_service_proto protoreflect.FileDescriptor
@@ -1374,7 +1475,7 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"\x12AbortedTransaction\x12\x1f\n" +
 	"\vproducer_id\x18\x01 \x01(\x03R\n" +
 	"producerId\x12!\n" +
-	"\ffirst_offset\x18\x02 \x01(\x03R\vfirstOffset\"\xc4\x02\n" +
+	"\ffirst_offset\x18\x02 \x01(\x03R\vfirstOffset\"\xeb\x02\n" +
 	"\fFetchRequest\x12:\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1a.tiercel.v1.FetchPartitionR\n" +
@@ -1384,14 +1485,23 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"replica_id\x18\x03 \x01(\x05H\x00R\treplicaId\x88\x01\x01\x12 \n" +
 	"\tmin_bytes\x18\x04 \x01(\x03H\x01R\bminBytes\x88\x01\x01\x12#\n" +
 	"\vmax_wait_ms\x18\x05 \x01(\x03H\x02R\tmaxWaitMs\x88\x01\x01\x12C\n" +
-	"\x0fisolation_level\x18\x06 \x01(\x0e2\x1a.tiercel.v1.IsolationLevelR\x0eisolationLevelB\r\n" +
+	"\x0fisolation_level\x18\x06 \x01(\x0e2\x1a.tiercel.v1.IsolationLevelR\x0eisolationLevel\x12%\n" +
+	"\x0edecode_records\x18\a \x01(\bR\rdecodeRecordsB\r\n" +
 	"\v_replica_idB\f\n" +
 	"\n" +
 	"_min_bytesB\x0e\n" +
-	"\f_max_wait_ms\">\n" +
+	"\f_max_wait_ms\"\xc2\x01\n" +
+	"\rFetchedRecord\x12\x16\n" +
+	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12!\n" +
+	"\ftimestamp_ms\x18\x02 \x01(\x03R\vtimestampMs\x12\x15\n" +
+	"\x03key\x18\x03 \x01(\fH\x00R\x03key\x88\x01\x01\x12\x19\n" +
+	"\x05value\x18\x04 \x01(\fH\x01R\x05value\x88\x01\x01\x122\n" +
+	"\aheaders\x18\x05 \x03(\v2\x18.tiercel.v1.RecordHeaderR\aheadersB\x06\n" +
+	"\x04_keyB\b\n" +
+	"\x06_value\">\n" +
 	"\x0ePartitionError\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\x9d\x03\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\xd2\x03\n" +
 	"\rFetchResponse\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\x05R\tpartition\x12\x18\n" +
@@ -1402,7 +1512,9 @@ const file_tiercel_v1_log_service_proto_rawDesc = "" +
 	"\x0elog_end_offset\x18\x06 \x01(\x03R\flogEndOffset\x120\n" +
 	"\x05error\x18\a \x01(\v2\x1a.tiercel.v1.PartitionErrorR\x05error\x121\n" +
 	"\x12last_stable_offset\x18\b \x01(\x03H\x00R\x10lastStableOffset\x88\x01\x01\x12Q\n" +
-	"\x14aborted_transactions\x18\t \x03(\v2\x1e.tiercel.v1.AbortedTransactionR\x13abortedTransactionsB\x15\n" +
+	"\x14aborted_transactions\x18\t \x03(\v2\x1e.tiercel.v1.AbortedTransactionR\x13abortedTransactions\x123\n" +
+	"\arecords\x18\n" +
+	" \x03(\v2\x19.tiercel.v1.FetchedRecordR\arecordsB\x15\n" +
 	"\x13_last_stable_offset\"\xe1\x01\n" +
 	"\x12ListOffsetsRequest\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x1c\n" +
@@ -1471,7 +1583,7 @@ func file_tiercel_v1_log_service_proto_rawDescGZIP() []byte {
 }
 
 var file_tiercel_v1_log_service_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_tiercel_v1_log_service_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_tiercel_v1_log_service_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_tiercel_v1_log_service_proto_goTypes = []any{
 	(Durability)(0),               // 0: tiercel.v1.Durability
 	(IsolationLevel)(0),           // 1: tiercel.v1.IsolationLevel
@@ -1482,16 +1594,17 @@ var file_tiercel_v1_log_service_proto_goTypes = []any{
 	(*FetchPartition)(nil),        // 6: tiercel.v1.FetchPartition
 	(*AbortedTransaction)(nil),    // 7: tiercel.v1.AbortedTransaction
 	(*FetchRequest)(nil),          // 8: tiercel.v1.FetchRequest
-	(*PartitionError)(nil),        // 9: tiercel.v1.PartitionError
-	(*FetchResponse)(nil),         // 10: tiercel.v1.FetchResponse
-	(*ListOffsetsRequest)(nil),    // 11: tiercel.v1.ListOffsetsRequest
-	(*ListOffsetsResponse)(nil),   // 12: tiercel.v1.ListOffsetsResponse
-	(*RollRequest)(nil),           // 13: tiercel.v1.RollRequest
-	(*RollResponse)(nil),          // 14: tiercel.v1.RollResponse
-	(*DeleteRecordsRequest)(nil),  // 15: tiercel.v1.DeleteRecordsRequest
-	(*DeleteRecordsResponse)(nil), // 16: tiercel.v1.DeleteRecordsResponse
-	(*DeleteLogRequest)(nil),      // 17: tiercel.v1.DeleteLogRequest
-	(*DeleteLogResponse)(nil),     // 18: tiercel.v1.DeleteLogResponse
+	(*FetchedRecord)(nil),         // 9: tiercel.v1.FetchedRecord
+	(*PartitionError)(nil),        // 10: tiercel.v1.PartitionError
+	(*FetchResponse)(nil),         // 11: tiercel.v1.FetchResponse
+	(*ListOffsetsRequest)(nil),    // 12: tiercel.v1.ListOffsetsRequest
+	(*ListOffsetsResponse)(nil),   // 13: tiercel.v1.ListOffsetsResponse
+	(*RollRequest)(nil),           // 14: tiercel.v1.RollRequest
+	(*RollResponse)(nil),          // 15: tiercel.v1.RollResponse
+	(*DeleteRecordsRequest)(nil),  // 16: tiercel.v1.DeleteRecordsRequest
+	(*DeleteRecordsResponse)(nil), // 17: tiercel.v1.DeleteRecordsResponse
+	(*DeleteLogRequest)(nil),      // 18: tiercel.v1.DeleteLogRequest
+	(*DeleteLogResponse)(nil),     // 19: tiercel.v1.DeleteLogResponse
 }
 var file_tiercel_v1_log_service_proto_depIdxs = []int32{
 	2,  // 0: tiercel.v1.Record.headers:type_name -> tiercel.v1.RecordHeader
@@ -1499,26 +1612,28 @@ var file_tiercel_v1_log_service_proto_depIdxs = []int32{
 	0,  // 2: tiercel.v1.AppendRequest.durability:type_name -> tiercel.v1.Durability
 	6,  // 3: tiercel.v1.FetchRequest.partitions:type_name -> tiercel.v1.FetchPartition
 	1,  // 4: tiercel.v1.FetchRequest.isolation_level:type_name -> tiercel.v1.IsolationLevel
-	9,  // 5: tiercel.v1.FetchResponse.error:type_name -> tiercel.v1.PartitionError
-	7,  // 6: tiercel.v1.FetchResponse.aborted_transactions:type_name -> tiercel.v1.AbortedTransaction
-	1,  // 7: tiercel.v1.ListOffsetsRequest.isolation_level:type_name -> tiercel.v1.IsolationLevel
-	4,  // 8: tiercel.v1.LogService.Append:input_type -> tiercel.v1.AppendRequest
-	8,  // 9: tiercel.v1.LogService.Fetch:input_type -> tiercel.v1.FetchRequest
-	11, // 10: tiercel.v1.LogService.ListOffsets:input_type -> tiercel.v1.ListOffsetsRequest
-	13, // 11: tiercel.v1.LogService.Roll:input_type -> tiercel.v1.RollRequest
-	15, // 12: tiercel.v1.LogService.DeleteRecords:input_type -> tiercel.v1.DeleteRecordsRequest
-	17, // 13: tiercel.v1.LogService.DeleteLog:input_type -> tiercel.v1.DeleteLogRequest
-	5,  // 14: tiercel.v1.LogService.Append:output_type -> tiercel.v1.AppendResponse
-	10, // 15: tiercel.v1.LogService.Fetch:output_type -> tiercel.v1.FetchResponse
-	12, // 16: tiercel.v1.LogService.ListOffsets:output_type -> tiercel.v1.ListOffsetsResponse
-	14, // 17: tiercel.v1.LogService.Roll:output_type -> tiercel.v1.RollResponse
-	16, // 18: tiercel.v1.LogService.DeleteRecords:output_type -> tiercel.v1.DeleteRecordsResponse
-	18, // 19: tiercel.v1.LogService.DeleteLog:output_type -> tiercel.v1.DeleteLogResponse
-	14, // [14:20] is the sub-list for method output_type
-	8,  // [8:14] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	2,  // 5: tiercel.v1.FetchedRecord.headers:type_name -> tiercel.v1.RecordHeader
+	10, // 6: tiercel.v1.FetchResponse.error:type_name -> tiercel.v1.PartitionError
+	7,  // 7: tiercel.v1.FetchResponse.aborted_transactions:type_name -> tiercel.v1.AbortedTransaction
+	9,  // 8: tiercel.v1.FetchResponse.records:type_name -> tiercel.v1.FetchedRecord
+	1,  // 9: tiercel.v1.ListOffsetsRequest.isolation_level:type_name -> tiercel.v1.IsolationLevel
+	4,  // 10: tiercel.v1.LogService.Append:input_type -> tiercel.v1.AppendRequest
+	8,  // 11: tiercel.v1.LogService.Fetch:input_type -> tiercel.v1.FetchRequest
+	12, // 12: tiercel.v1.LogService.ListOffsets:input_type -> tiercel.v1.ListOffsetsRequest
+	14, // 13: tiercel.v1.LogService.Roll:input_type -> tiercel.v1.RollRequest
+	16, // 14: tiercel.v1.LogService.DeleteRecords:input_type -> tiercel.v1.DeleteRecordsRequest
+	18, // 15: tiercel.v1.LogService.DeleteLog:input_type -> tiercel.v1.DeleteLogRequest
+	5,  // 16: tiercel.v1.LogService.Append:output_type -> tiercel.v1.AppendResponse
+	11, // 17: tiercel.v1.LogService.Fetch:output_type -> tiercel.v1.FetchResponse
+	13, // 18: tiercel.v1.LogService.ListOffsets:output_type -> tiercel.v1.ListOffsetsResponse
+	15, // 19: tiercel.v1.LogService.Roll:output_type -> tiercel.v1.RollResponse
+	17, // 20: tiercel.v1.LogService.DeleteRecords:output_type -> tiercel.v1.DeleteRecordsResponse
+	19, // 21: tiercel.v1.LogService.DeleteLog:output_type -> tiercel.v1.DeleteLogResponse
+	16, // [16:22] is the sub-list for method output_type
+	10, // [10:16] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_tiercel_v1_log_service_proto_init() }
@@ -1530,16 +1645,17 @@ func file_tiercel_v1_log_service_proto_init() {
 	file_tiercel_v1_log_service_proto_msgTypes[1].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[2].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[6].OneofWrappers = []any{}
-	file_tiercel_v1_log_service_proto_msgTypes[8].OneofWrappers = []any{}
+	file_tiercel_v1_log_service_proto_msgTypes[7].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[9].OneofWrappers = []any{}
 	file_tiercel_v1_log_service_proto_msgTypes[10].OneofWrappers = []any{}
+	file_tiercel_v1_log_service_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tiercel_v1_log_service_proto_rawDesc), len(file_tiercel_v1_log_service_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
