@@ -70,7 +70,7 @@ func (r *rig) restore(o RestoreOptions, want []byte) (Restored, map[string]strin
 	restored, err := r.try(o)
 	require.NoError(t, err)
 	files := tree(t, restored.Dir)
-	require.NoDirExists(t, workspaceOf(filepath.Dir(restored.Dir)).dir)
+	require.NoDirExists(t, workspaceOf(filepath.Dir(restored.Dir), events).dir)
 	log, err := localog.Open(restored.Dir, quiet)
 	require.NoError(t, err)
 	defer log.Close()
@@ -90,7 +90,6 @@ func (r *rig) restore(o RestoreOptions, want []byte) (Restored, map[string]strin
 	require.EqualValues(t, len(want), restored.Bytes)
 	return restored, files
 }
-
 
 // segmentFiles returns the names of segments' files, without their leading zeros.
 func segmentFiles(files map[string]string) (names []string) {
@@ -312,7 +311,7 @@ func TestRestoreOverwritesNothing(t *testing.T) {
 		"another restore":         func(w *workspace) error { t.Cleanup(w.close); return w.open() },
 	} {
 		to := t.TempDir()
-		require.NoError(t, occupy(workspaceOf(to)))
+		require.NoError(t, occupy(workspaceOf(to, events)))
 		_, err := r.try(RestoreOptions{To: to})
 		require.Error(t, err, name)
 		for path := range maps.Keys(tree(t, elsewhere)) {
@@ -374,7 +373,7 @@ func TestRestoreResumesAfterKillAndChecksWhatItKeeps(t *testing.T) {
 	output, err := child.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, child.Start())
-	work := workspaceOf(to)
+	work := workspaceOf(to, events)
 	partial := work.path(kafkafile.Name(0, kafkafile.Log))
 	line, _ := bufio.NewReader(output).ReadString('\n')
 	assert.Equal(t, "stopped\n", line)
