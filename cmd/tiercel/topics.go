@@ -51,6 +51,13 @@ func (o *topicsOptions) register(cmd *cobra.Command, needsTopic bool, run func(*
 }
 
 func (o *topicsOptions) print(cmd *cobra.Command, topics []repair.Topic, withPartitions bool) error {
+	for _, t := range topics {
+		for _, p := range t.Partitions {
+			if p.Error != "" {
+				note(cmd, "some of %s cannot be read, and is not counted: %s", partitionName(t.Name, p.Partition), p.Error)
+			}
+		}
+	}
 	if o.asJSON {
 		return printJSON(cmd.OutOrStdout(), map[string]any{"topics": append([]repair.Topic{}, topics...)})
 	}
@@ -120,11 +127,11 @@ still has, as far as the cluster's snapshot or cluster.bootstrap.servers can tel
 		if err = errors.Join(o.print(cmd, topics, true), err); err != nil || o.asJSON {
 			return err
 		} else if yes {
-			return printLine(cmd.OutOrStdout(), "Deleted %s, %s.", counted(t.Segments, "segment"), humanBytes(t.StoredBytes))
+			return printLine(cmd.OutOrStdout(), "Deleted %s, %s.", counted(t.AllSegments(), "segment"), humanBytes(t.StoredBytes))
 		} else if t.State == repair.Unknown {
 			note(cmd, "no snapshot knows this topic, so a broker may still need its history")
 		}
-		return printLine(cmd.OutOrStdout(), "Nothing was deleted. --yes deletes %s, %s.", counted(t.Segments, "segment"), humanBytes(t.StoredBytes))
+		return printLine(cmd.OutOrStdout(), "Nothing was deleted. --yes deletes %s, %s.", counted(t.AllSegments(), "segment"), humanBytes(t.StoredBytes))
 	})
 	return cmd
 }

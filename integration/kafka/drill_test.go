@@ -99,6 +99,7 @@ func withSASL(b *broker) string {
 			b.settings[i] += ",SASL_PLAINTEXT://" + address
 		}
 	}
+	b.set("listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT")
 	b.set("sasl.enabled.mechanisms=PLAIN", "listener.name.sasl_plaintext.plain.sasl.jaas.config="+
 		`org.apache.kafka.common.security.plain.PlainLoginModule required user_tiercel="s3 cret";`)
 	return address

@@ -239,19 +239,23 @@ func (l *partitionListing) add(name string, object store.Object) {
 
 // find returns where a segment is or was. It says that there is none only after a listing that began during the call.
 func (s *Source) find(ctx context.Context, id ids.SegmentID) (l location, ok bool, err error) {
+	e, ok, err := s.findEntry(ctx, id, func(entry) bool { return true })
+	return location{s, id, e.startOffset}, ok, err
+}
+
+// findEntry lists the partition again unless the last listing has a wanted entry for the segment.
+func (s *Source) findEntry(ctx context.Context, id ids.SegmentID, wanted func(entry) bool) (e entry, ok bool, err error) {
 	for _, since := range []time.Time{{}, time.Now()} {
 		err = s.withListing(ctx, id.Partition, since, func(entries []entry) {
-			var i int
-			i, ok = slices.BinarySearchFunc(entries, id.ID.String(), entry.compareID)
-			if ok {
-				l = location{s, id, entries[i].startOffset}
+			if i, found := slices.BinarySearchFunc(entries, id.ID.String(), entry.compareID); found {
+				e, ok = entries[i], wanted(entries[i])
 			}
 		})
 		if ok || err != nil {
 			break
 		}
 	}
-	return l, ok, err
+	return e, ok, err
 }
 
 // forget keeps the later pages of a walk from showing a segment that has been deleted.

@@ -55,6 +55,17 @@ func TestWhatCannotBeReadIsNamed(t *testing.T) {
 	}
 }
 
+func TestAManifestThatLeavesBytesOutIsRefused(t *testing.T) {
+	for _, suffix := range []string{".log", ".indexes"} {
+		r := newRig(t)
+		w := r.write(testaiven.Format{ChunkBytes: 1000}, small)
+		w.Edit(t, suffix, func(content []byte) []byte { return append(content, 0) })
+		_, err := r.newCache(cache.Options{}).Open(t.Context(), w.SegmentID)
+		require.ErrorContains(t, err, w.Path+suffix)
+		require.Equal(t, errkind.DataLoss, errkind.KindOf(err))
+	}
+}
+
 func TestKeyFilesAreReadAsPeopleSaveThem(t *testing.T) {
 	private, public := testaiven.KeyFiles(t)
 	good, err := os.ReadFile(private)

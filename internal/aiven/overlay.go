@@ -62,6 +62,18 @@ func (o overlay) DeleteUnfinished(ctx context.Context, p ids.Partition) error {
 	return storeclient.InParallel(unfinished, func(e entry) error { return o.source.locationOf(p, e).remove(ctx) })
 }
 
+// DeleteUnfinished deletes the copies without a manifest in every partition of a topic. s may be nil.
+func (s *Source) DeleteUnfinished(ctx context.Context, topic ids.Partition) error {
+	if s == nil {
+		return nil
+	}
+	partitions, err := s.listPartitions(ctx, topic)
+	for i := 0; err == nil && i < len(partitions); i++ {
+		err = overlay{source: s}.DeleteUnfinished(ctx, partitions[i])
+	}
+	return err
+}
+
 // Alone returns the source over an empty, read-only bucket, for tools that are given no store.url.
 func (s *Source) Alone() store.Bucket {
 	return s.Over(storeclient.Wrap(emptyDriver{}, storeclient.Options{ReadOnly: true}))

@@ -173,7 +173,27 @@ func (l location) readManifest(ctx context.Context) (*segment.Manifest, error) {
 	}
 	s := &stored{location: l}
 	s.unlock = sync.OnceValues(s.unwrap)
-	return parseManifest(text, s)
+	m, err := parseManifest(text, s)
+	if err != nil {
+		return nil, err
+	}
+	if err := l.checkCovers(ctx, m); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+// checkCovers refuses a manifest that describes only a part of an object. No checksum protects a manifest, and no read
+// would miss the rest: records, or the transaction index. An object that is too short fails the read that needs it.
+func (l location) checkCovers(ctx context.Context, m *segment.Manifest) error {
+	e, ok, err := l.source.findEntry(ctx, l.id, entry.published)
+	described := map[string]int64{segment.DataName: m.DataBytes, segment.IndexesName: m.IndexesBytes}
+	for i, object := range objects {
+		if size, known := described[object.name]; ok && known && e.sizes[i] > size {
+			return errkind.DataLoss.Errorf("%s has %d bytes, and its manifest says %d", l.url(object.name), e.sizes[i], size)
+		}
+	}
+	return err
 }
 
 // remove deletes the manifest first, so that an interrupted delete leaves no segment with missing data.

@@ -114,7 +114,7 @@ func TestEveryMethodAgainstEveryRight(t *testing.T) {
 	s := startSidecar(t, true, config.Auth{Read: []string{"reader", "root"}, Write: []string{"writer"}, Admin: []string{"root"}})
 	reads := []string{"ReadSegment", "ReadIndex", "GetSegment", "ListSegments", "FindSegment", "DescribePartition", "Fetch", "ListOffsets", "DescribeConfigs", "DescribeLogDirs", "GetStatus"}
 	writes := slices.Concat(reads, []string{"CopySegment", "UploadSegment", "DeleteSegment", "Append", "Roll"})
-	all := slices.Concat(writes, []string{"DeletePartition", "DeleteRecords", "DeleteLog", "AlterConfigs", "AdoptLog"})
+	all := slices.Concat(writes, []string{"DeletePartition", "DeleteRecords", "DeleteLog", "AlterConfigs", "AdoptLog", "AdoptLogs"})
 
 	methods := map[string]string{}
 	protoregistry.GlobalFiles.RangeFilesByPackage("tiercel.v1", func(file protoreflect.FileDescriptor) bool {

@@ -70,6 +70,13 @@ func (c *Coordinator) Import(offsets []byte, ends map[ids.Partition]int64, all b
 			own = g.offsets
 		}
 		put := merge(own, stored.put, ends, all)
+		for partition := range ends {
+			former, had := stored.put[partition]
+			if _, replaced := put[partition]; had && !replaced && own[partition].Offset.Offset != former.Offset.Offset {
+				c.log.Warn("a group committed here before the adoption, so its former offset is not used", "group", id,
+					"partition", partition.String(), "former", former.Offset.Offset, "offset", own[partition].Offset.Offset)
+			}
+		}
 		if len(put) == 0 {
 			continue
 		}
@@ -101,6 +108,8 @@ func merge(own, exported map[ids.Partition]storedOffset, ends map[ids.Partition]
 		}
 		if ok && offset.Offset.Offset > end {
 			offset.Offset.Offset, offset.LeaderEpoch = end, -1
+			// The former owner's journal still has the higher offset, which a later import must not bring back.
+			offset.committedAt++
 			if put == nil {
 				put = map[ids.Partition]storedOffset{}
 			}

@@ -22,14 +22,14 @@ func TestImportKeepsTheLaterCommitAndLowersItToTheEnd(t *testing.T) {
 			exported: offsets{adopted: at(5, 1, 1), other: at(50, 1, 1)}, want: offsets{adopted: at(5, 1, 1)},
 		},
 		"a whole owner": {exported: offsets{other: at(50, 1, 1)}, want: offsets{other: at(50, 1, 1)}, all: true},
-		"past the end":  {exported: offsets{adopted: at(11, 1, 1)}, want: offsets{adopted: at(10, -1, 1)}},
+		"past the end":  {exported: offsets{adopted: at(11, 1, 1)}, want: offsets{adopted: at(10, -1, 2)}},
 		"a later commit here": {
 			own: offsets{adopted: at(3, 1, 2)}, exported: offsets{adopted: at(5, 1, 1)}, want: offsets{},
 		},
 		"an earlier commit here": {
 			own: offsets{adopted: at(7, 1, 1)}, exported: offsets{adopted: at(5, 1, 2)}, want: offsets{adopted: at(5, 1, 2)},
 		},
-		"an own offset past the end": {own: offsets{adopted: at(11, 1, 1)}, want: offsets{adopted: at(10, -1, 1)}},
+		"an own offset past the end": {own: offsets{adopted: at(11, 1, 1)}, want: offsets{adopted: at(10, -1, 2)}},
 	} {
 		assert.Equal(t, c.want, merge(c.own, c.exported, map[ids.Partition]int64{adopted: 10}, c.all), name)
 	}

@@ -59,6 +59,9 @@ func (a *adopter) fence(ctx context.Context, open []*adoption) {
 		for _, one := range group {
 			logs = append(logs, tailOf(one.Partition, one.state))
 		}
+		if err := journal.CheckKeys(ctx, logs); err != nil {
+			return err
+		}
 		err := journal.Fence(ctx, logs)
 		for _, one := range group {
 			one.FormerWrite = journal.LastWrite()

@@ -146,17 +146,22 @@ func (ls *Logs) recoverLogs() {
 	}
 }
 
+// ErrNotShipped is how Close says that the disk must not be wiped yet.
+var ErrNotShipped = errors.New("some records are on this disk only, until the sidecar is started again")
+
 // Close ends the background work, ships the tails for up to shutdown.timeout.ms, and syncs and closes every log.
 func (ls *Logs) Close() error {
 	ls.work.Stop()
 	ctx, cancel := context.WithTimeout(context.Background(), max(ls.Settings.Config().ShutdownTimeout, time.Second))
 	defer cancel()
+	var unshipped error
 	if !ls.catalog.ReadOnly() {
 		if err := ls.shipAll(ctx); err != nil {
-			ls.Log.Error("some records are on this disk only, until the sidecar is started again", "error", err)
+			ls.Log.Error(ErrNotShipped.Error(), "error", err)
+			unshipped = ErrNotShipped
 		}
 	}
-	return ls.manager.Close()
+	return cmp.Or(ls.manager.Close(), unshipped)
 }
 
 // Kick starts a background pass of every log.

@@ -64,3 +64,23 @@ func TestAivensBucketIsVerifiedAndRestoredWithNoStoreOfOurs(t *testing.T) {
 	_, err = s.Restore(t.Context(), RestoreOptions{Partition: events, To: t.TempDir()})
 	require.ErrorContains(t, err, first.Path+".log is damaged")
 }
+
+func TestTopicsOfAivensBucketAreListedAndDeletedWithNoStoreOfOurs(t *testing.T) {
+	dir, other := t.TempDir()+"/", events
+	other.Number++
+	format := testaiven.Format{ChunkBytes: 1000}
+	testaiven.Segment{Format: format, Partition: events, Log: batches(0, 0, 100)}.Write(t, dir)
+	newer := testaiven.Segment{Format: format, Partition: events, Log: batches(0, 100, 200)}.Write(t, dir)
+	newer.Edit(t, ".rsm-manifest", func([]byte) []byte { return []byte(`{"version":"2"}`) })
+	unfinished := testaiven.Segment{Format: format, Partition: other, Log: batches(0, 0, 10)}.Write(t, dir)
+	require.NoError(t, os.Remove(unfinished.Path+".rsm-manifest"))
+
+	s := openStore(t, "store.aiven.url=file://"+dir, "data.dir="+filepath.Join(t.TempDir(), "absent"))
+	topics, err := s.Topics(t.Context(), "")
+	require.NoError(t, err)
+	require.Len(t, topics, 1)
+	require.EqualValues(t, 2, topics[0].AllSegments())
+	require.Contains(t, topics[0].Partitions[0].Error, `has version "2"`)
+	require.NoError(t, s.DeleteTopic(t.Context(), &topics[0]))
+	require.Empty(t, testaiven.Files(t, dir))
+}

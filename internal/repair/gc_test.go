@@ -315,7 +315,12 @@ func TestGCSaysWhatItCannotRemove(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, report.Leftovers, 1)
 
-	r.writable = killedAfter(r.writable, 0)
+	r.writable = hooked{r.writable, func(operation, _ string) error {
+		if operation == "write" {
+			return store.ErrUnavailable
+		}
+		return nil
+	}}
 	report, err = r.GC(t.Context(), GCOptions{Delete: true})
 	require.NoError(t, err)
 	require.Len(t, report.Failed, 1)

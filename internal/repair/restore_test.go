@@ -334,9 +334,13 @@ func TestRestoreGoesOnAfterAFailureAtEachRequest(t *testing.T) {
 		to, failed := t.TempDir(), false
 		r.bucket = failFrom(sound, n, store.ErrUnavailable, &failed)
 		// The first run asks for other offsets, none of whose files may stay.
-		_, err := r.try(RestoreOptions{To: to, FromOffset: new(int64(n % 2 * 10))})
+		restored, err := r.try(RestoreOptions{To: to, FromOffset: new(int64(n % 2 * 10))})
 		if !failed {
 			break
+		} else if err == nil {
+			// The last request is for the cluster's snapshot, which only adds a warning.
+			require.Contains(t, restored.DeletedNote, "is not known")
+			continue
 		}
 		require.ErrorIs(t, err, store.ErrUnavailable)
 		r.bucket = sound

@@ -36,7 +36,10 @@ const (
 type Store struct {
 	// bucket refuses writes. writable is nil with store.read.only. Both list Aiven's segments too.
 	bucket, writable store.Bucket
-	closers          []io.Closer
+	// source may be nil. With sourceOnly there is no bucket of Tiercel's own.
+	source     *aiven.Source
+	sourceOnly bool
+	closers    []io.Closer
 	// keys is opened only for an encrypted segment.
 	keys    func() (*keyring.Keyring, error)
 	quota   limit.Quota
@@ -61,14 +64,18 @@ func (s *Store) open(ctx context.Context, c config.Config) error {
 	if err != nil {
 		return err
 	}
-	s.closers = append(s.closers, source)
-	if _, err := source.Check(ctx); err != nil {
+	s.source, s.closers = source, append(s.closers, source)
+	empty, err := source.Check(ctx)
+	if err != nil {
 		return err
 	}
 	if dir, ok := strings.CutPrefix(c.Store.URL, "file://"); ok {
 		_, err := os.Stat(dir)
 		if errors.Is(err, fs.ErrNotExist) && c.Store.IsDefault && source != nil {
-			s.bucket = source.Alone()
+			if empty {
+				return fmt.Errorf("store.aiven.url: there are no segments under %q", c.Store.AivenURL)
+			}
+			s.bucket, s.sourceOnly = source.Alone(), true
 			if !options.ReadOnly {
 				s.writable = s.bucket
 			}

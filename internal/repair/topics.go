@@ -56,6 +56,8 @@ type TopicPartition struct {
 	StartOffset int64 `json:"start_offset"`
 	EndOffset   int64 `json:"end_offset"`
 	Usage
+	// Error says why some of its history cannot be read. That part counts only in StoredBytes.
+	Error string `json:"error,omitempty"`
 }
 
 type topicKey struct {
@@ -158,11 +160,20 @@ func addPartitions(
 		} else if !errkind.NotFound.Has(err) && !catalog.Unusable(err) {
 			return err
 		}
+		if !catalog.Unusable(err) {
+			err = known.Unreadable(p)
+		}
+		if err != nil {
+			partition.Error = err.Error()
+		}
 		t.Partitions, t.PartitionCount = append(t.Partitions, partition), max(t.PartitionCount, int(p.Number)+1)
 		t.Usage = Usage{t.Segments + partition.Segments, t.LogicalBytes + partition.LogicalBytes, t.StoredBytes + stored[p]}
 	}
 	return nil
 }
+
+// AllSegments also counts those that cannot be read, and what failed copies have left.
+func (t *Topic) AllSegments() int64 { return int64(len(t.segments)) }
 
 // CheckDeletable refuses a hosted topic, and without force one that Kafka has. It asks the cluster if it can.
 func (s *Store) CheckDeletable(ctx context.Context, t Topic, force bool) error {
@@ -191,9 +202,15 @@ func (s *Store) DeleteTopic(ctx context.Context, t *Topic) error {
 	if s.writable == nil {
 		return errkind.Precondition.Errorf("nothing can be deleted, since store.read.only is true")
 	}
-	err := storeclient.InParallel(t.segments, func(id ids.SegmentID) error { return segment.Delete(ctx, s.writable, id) })
-	for i := 0; err == nil && i < len(t.Partitions); i++ {
-		err = segment.DeleteUnfinishedForeign(ctx, s.writable, ids.Partition{Topic: t.Name, TopicID: t.ID, Number: t.Partitions[i].Partition})
+	err := storeclient.InParallel(t.segments, func(id ids.SegmentID) error {
+		if s.sourceOnly {
+			// There is no place for the marker of a delete, and no sidecar that would look for it.
+			return s.writable.(segment.Overlay).DeleteForeign(ctx, id)
+		}
+		return segment.Delete(ctx, s.writable, id)
+	})
+	if err == nil {
+		err = s.source.DeleteUnfinished(ctx, ids.Partition{Topic: t.Name, TopicID: t.ID})
 	}
 	t.Removed = err == nil
 	return err

@@ -119,7 +119,7 @@ func TestTheSameCopyTwiceAtOnceWithOneCancelled(t *testing.T) {
 
 func TestAStuckOrPanickingWorkerHoldsUpNoOtherPartition(t *testing.T) {
 	t.Parallel()
-	r := newRig(t)
+	r := newRig(t, withoutTail)
 	var broken atomic.Bool
 	broken.Store(true)
 	retry := make(chan struct{})

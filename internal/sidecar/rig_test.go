@@ -22,6 +22,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/keyring"
 	"github.com/tiercel/tiercel/internal/limit"
@@ -45,6 +46,8 @@ const (
 // rig is a sidecar on a file store, with a client. When the test ends, its logs,
 // its metadata and the bucket are checked against each other.
 type rig struct {
+	// exit is what the last Run returned.
+	exit error
 	pb.SegmentServiceClient
 	pb.LogServiceClient
 	pb.AdminServiceClient
@@ -130,7 +133,10 @@ func (r *rig) start(settings ...string) {
 	r.stop = sync.OnceFunc(func() {
 		_ = conn.Close()
 		cancel()
-		assert.NoError(r.t, <-ended)
+		r.exit = <-ended
+		if r.exit == nil || r.exit.Error() != hosted.ErrNotShipped.Error() {
+			assert.NoError(r.t, r.exit)
+		}
 	})
 }
 

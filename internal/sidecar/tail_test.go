@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/tiercel/tiercel/internal/config"
+	"github.com/tiercel/tiercel/internal/hosted"
 	"github.com/tiercel/tiercel/internal/ids"
 	"github.com/tiercel/tiercel/internal/repair"
 	"github.com/tiercel/tiercel/internal/tail"
@@ -89,6 +90,7 @@ func TestAnOutageHidesAndRefusesOnlyWhatWaitsForTheStore(t *testing.T) {
 		require.NoError(t, err)
 		assert.Nil(t, found.Offset)
 		r.restart()
+		assert.ErrorIs(t, r.exit, hosted.ErrNotShipped)
 	}
 	r.steps.set(nil)
 	requireCode(t, codes.FailedPrecondition, r.appendAt("acked", 1, pb.Durability_DURABILITY_SYNCED), "the log ends at 2")
@@ -112,6 +114,7 @@ func TestAPlannedMoveKeepsRecordsProducersSettingsAndOffsets(t *testing.T) {
 	require.NoError(t, c.commit(commitOf("behind", "t", 2)))
 	require.NoError(t, c.commit(commitOf("ahead", "t", 9)))
 	c.stop()
+	require.NoError(t, c.exit)
 	c.damaged = true // It is not started again.
 
 	// The first adopter has no listener, and loses its disk before it writes anything more.
@@ -139,6 +142,17 @@ func TestAPlannedMoveKeepsRecordsProducersSettingsAndOffsets(t *testing.T) {
 	settings, err := n.DescribeConfigs(n.ctx, &pb.DescribeConfigsRequest{Topic: "t"})
 	require.NoError(t, err)
 	assert.Contains(t, settings.String(), "3600000")
+}
+
+func TestAnAdopterWithoutTheKeyLeavesTheOwnerAlone(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.encrypt()
+	require.NoError(t, r.appendAt("t", 0, pb.Durability_DURABILITY_REMOTE))
+	n := r.neighbour()
+	n.damaged = true // It cannot read the log.
+	requireCode(t, codes.FailedPrecondition, errOf(n.AdoptLog(n.ctx, &pb.AdoptLogRequest{Topic: "t"})), "keyring")
+	require.NoError(t, r.appendAt("t", 1, pb.Durability_DURABILITY_REMOTE))
 }
 
 func TestADuplicateWaitsForTheStoreAsItsOriginalDoes(t *testing.T) {

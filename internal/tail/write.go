@@ -108,6 +108,30 @@ func (j *Journal) Refresh(ctx context.Context) error {
 	return err
 }
 
+// CheckKeys fails if the keyring cannot open what the journal holds of these logs, or the groups' offsets.
+func (j *Journal) CheckKeys(ctx context.Context, logs []Log) error {
+	if !j.Loaded() {
+		if err := j.Load(ctx); err != nil {
+			return err
+		}
+	}
+	byKeyID := map[string]*entry{}
+	j.mu.Lock()
+	for _, e := range j.entries {
+		needed := e.Groups != block{} || slices.ContainsFunc(e.Runs, func(r logRun) bool { return slices.Contains(logs, r.Log) })
+		if needed && e.Encryption != nil {
+			byKeyID[e.Encryption.KeyID] = e
+		}
+	}
+	j.mu.Unlock()
+	for _, e := range byKeyID {
+		if _, err := j.cipherOf(j.key(e.number), e.Encryption); errkind.Precondition.Has(err) {
+			return err
+		}
+	}
+	return nil
+}
+
 // Fence takes logs from the journal's owner. Once it returns, the owner can add nothing
 // to their tails, and all that it has added is loaded.
 func (j *Journal) Fence(ctx context.Context, logs []Log) error {
