@@ -117,10 +117,15 @@ func (j *Journal) CheckKeys(ctx context.Context, logs []Log) error {
 	}
 	byKeyID := map[string]*entry{}
 	j.mu.Lock()
-	for _, e := range j.entries {
-		needed := e.Groups != block{} || slices.ContainsFunc(e.Runs, func(r logRun) bool { return slices.Contains(logs, r.Log) })
-		if needed && e.Encryption != nil {
+	need := func(e *entry) {
+		if e != nil && e.Encryption != nil {
 			byKeyID[e.Encryption.KeyID] = e
+		}
+	}
+	need(j.newestGroups())
+	for _, log := range logs {
+		for _, run := range j.runs[log] {
+			need(run.entry)
 		}
 	}
 	j.mu.Unlock()
