@@ -76,7 +76,7 @@ have one owner. If it is interrupted, run it again.`,
 }
 
 func (a *adoptCommand) adoptAll(ctx context.Context) error {
-	stream, err := a.admin.AdoptLogs(ctx, &pb.AdoptLogsRequest{
+	stream, err := a.adoption.AdoptLogs(ctx, &pb.AdoptLogsRequest{
 		Topic: a.partition.topic, Owner: a.owner, SkipDamaged: a.skipDamaged,
 	})
 	var done, failed int64

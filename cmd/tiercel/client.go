@@ -37,6 +37,7 @@ type client struct {
 	segments pb.SegmentServiceClient
 	logs     pb.LogServiceClient
 	admin    pb.AdminServiceClient
+	adoption pb.AdoptionServiceClient
 }
 
 // register adds the connection flags to cmd, and makes it connect and then call run.
@@ -54,6 +55,7 @@ func (c *client) register(cmd *cobra.Command, run func(ctx context.Context, args
 		}
 		defer conn.Close()
 		c.segments, c.logs, c.admin = pb.NewSegmentServiceClient(conn), pb.NewLogServiceClient(conn), pb.NewAdminServiceClient(conn)
+		c.adoption = pb.NewAdoptionServiceClient(conn)
 		return c.explain(run(cmd.Context(), args))
 	}
 }

@@ -213,7 +213,7 @@ func (s *diskSoak) adoptAll(proc *process) bool {
 }
 
 func (s *diskSoak) adoptTopic(proc *process, topic string) (ok bool, _ error) {
-	stream, err := pb.NewAdminServiceClient(proc.conn).AdoptLogs(proc, &pb.AdoptLogsRequest{Topic: topic})
+	stream, err := pb.NewAdoptionServiceClient(proc.conn).AdoptLogs(proc, &pb.AdoptLogsRequest{Topic: topic})
 	for ok = true; err == nil; {
 		var one *pb.AdoptLogsResponse
 		one, err = stream.Recv()

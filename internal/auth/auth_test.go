@@ -60,6 +60,7 @@ func startSidecar(t *testing.T, mutual bool, identities config.Auth) *sidecar {
 	pb.RegisterSegmentServiceServer(server, pb.UnimplementedSegmentServiceServer{})
 	pb.RegisterLogServiceServer(server, pb.UnimplementedLogServiceServer{})
 	pb.RegisterAdminServiceServer(server, pb.UnimplementedAdminServiceServer{})
+	pb.RegisterAdoptionServiceServer(server, pb.UnimplementedAdoptionServiceServer{})
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 	reflection.Register(server)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")

@@ -47,7 +47,7 @@ var requiredRights = map[string]Operation{
 	pb.AdminService_GetStatus_FullMethodName:       Read,
 	pb.AdminService_AlterConfigs_FullMethodName:    Admin,
 	pb.AdminService_AdoptLog_FullMethodName:        Admin,
-	pb.AdminService_AdoptLogs_FullMethodName:       Admin,
+	pb.AdoptionService_AdoptLogs_FullMethodName:    Admin,
 }
 
 // ServerOptions returns the credentials and the interceptors. Interceptors that

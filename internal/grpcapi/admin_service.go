@@ -15,6 +15,7 @@ import (
 
 type adminService struct {
 	pb.UnimplementedAdminServiceServer
+	pb.UnimplementedAdoptionServiceServer
 	*Server
 }
 

@@ -77,6 +77,7 @@ func New(options Options) (*Server, error) {
 	pb.RegisterSegmentServiceServer(registrar{s}, segmentService{Server: s})
 	pb.RegisterLogServiceServer(registrar{s}, logService{Server: s})
 	pb.RegisterAdminServiceServer(registrar{s}, adminService{Server: s})
+	pb.RegisterAdoptionServiceServer(registrar{s}, adminService{Server: s})
 	for name := range s.grpc.GetServiceInfo() {
 		s.readiness = append(s.readiness, name)
 	}

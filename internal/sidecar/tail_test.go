@@ -33,7 +33,9 @@ func (r *rig) appendAt(topic string, offset int64, durability pb.Durability) err
 }
 
 func (r *rig) adoptAll() []*pb.AdoptLogsResponse {
-	adopted, err := drain(r.AdoptLogs(r.ctx, &pb.AdoptLogsRequest{}))
+	conn := r.dial()
+	defer conn.Close()
+	adopted, err := drain(pb.NewAdoptionServiceClient(conn).AdoptLogs(r.ctx, &pb.AdoptLogsRequest{}))
 	require.NoError(r.t, err)
 	for _, one := range adopted {
 		require.Empty(r.t, one.Error)

@@ -2240,13 +2240,14 @@ const file_tiercel_v1_admin_service_proto_rawDesc = "" +
 	"\"CONFIG_SOURCE_DYNAMIC_TOPIC_CONFIG\x10\x01\x12'\n" +
 	"#CONFIG_SOURCE_DYNAMIC_BROKER_CONFIG\x10\x02\x12&\n" +
 	"\"CONFIG_SOURCE_STATIC_BROKER_CONFIG\x10\x03\x12 \n" +
-	"\x1cCONFIG_SOURCE_DEFAULT_CONFIG\x10\x042\xf6\x03\n" +
+	"\x1cCONFIG_SOURCE_DEFAULT_CONFIG\x10\x042\xaa\x03\n" +
 	"\fAdminService\x12Z\n" +
 	"\x0fDescribeConfigs\x12\".tiercel.v1.DescribeConfigsRequest\x1a#.tiercel.v1.DescribeConfigsResponse\x12Q\n" +
 	"\fAlterConfigs\x12\x1f.tiercel.v1.AlterConfigsRequest\x1a .tiercel.v1.AlterConfigsResponse\x12Z\n" +
 	"\x0fDescribeLogDirs\x12\".tiercel.v1.DescribeLogDirsRequest\x1a#.tiercel.v1.DescribeLogDirsResponse\x12H\n" +
 	"\tGetStatus\x12\x1c.tiercel.v1.GetStatusRequest\x1a\x1d.tiercel.v1.GetStatusResponse\x12E\n" +
-	"\bAdoptLog\x12\x1b.tiercel.v1.AdoptLogRequest\x1a\x1c.tiercel.v1.AdoptLogResponse\x12J\n" +
+	"\bAdoptLog\x12\x1b.tiercel.v1.AdoptLogRequest\x1a\x1c.tiercel.v1.AdoptLogResponse2]\n" +
+	"\x0fAdoptionService\x12J\n" +
 	"\tAdoptLogs\x12\x1c.tiercel.v1.AdoptLogsRequest\x1a\x1d.tiercel.v1.AdoptLogsResponse0\x01B?P\x01Z;github.com/tiercel/tiercel/proto/tiercel/v1;tiercelv1b\x06proto3"
 
 var (
@@ -2317,13 +2318,13 @@ var file_tiercel_v1_admin_service_proto_depIdxs = []int32{
 	7,  // 20: tiercel.v1.AdminService.DescribeLogDirs:input_type -> tiercel.v1.DescribeLogDirsRequest
 	12, // 21: tiercel.v1.AdminService.GetStatus:input_type -> tiercel.v1.GetStatusRequest
 	20, // 22: tiercel.v1.AdminService.AdoptLog:input_type -> tiercel.v1.AdoptLogRequest
-	22, // 23: tiercel.v1.AdminService.AdoptLogs:input_type -> tiercel.v1.AdoptLogsRequest
+	22, // 23: tiercel.v1.AdoptionService.AdoptLogs:input_type -> tiercel.v1.AdoptLogsRequest
 	4,  // 24: tiercel.v1.AdminService.DescribeConfigs:output_type -> tiercel.v1.DescribeConfigsResponse
 	6,  // 25: tiercel.v1.AdminService.AlterConfigs:output_type -> tiercel.v1.AlterConfigsResponse
 	11, // 26: tiercel.v1.AdminService.DescribeLogDirs:output_type -> tiercel.v1.DescribeLogDirsResponse
 	16, // 27: tiercel.v1.AdminService.GetStatus:output_type -> tiercel.v1.GetStatusResponse
 	21, // 28: tiercel.v1.AdminService.AdoptLog:output_type -> tiercel.v1.AdoptLogResponse
-	23, // 29: tiercel.v1.AdminService.AdoptLogs:output_type -> tiercel.v1.AdoptLogsResponse
+	23, // 29: tiercel.v1.AdoptionService.AdoptLogs:output_type -> tiercel.v1.AdoptLogsResponse
 	24, // [24:30] is the sub-list for method output_type
 	18, // [18:24] is the sub-list for method input_type
 	18, // [18:18] is the sub-list for extension type_name
@@ -2349,7 +2350,7 @@ func file_tiercel_v1_admin_service_proto_init() {
 			NumEnums:      1,
 			NumMessages:   25,
 			NumExtensions: 0,
-			NumServices:   1,
+			NumServices:   2,
 		},
 		GoTypes:           file_tiercel_v1_admin_service_proto_goTypes,
 		DependencyIndexes: file_tiercel_v1_admin_service_proto_depIdxs,

@@ -24,7 +24,6 @@ const (
 	AdminService_DescribeLogDirs_FullMethodName = "/tiercel.v1.AdminService/DescribeLogDirs"
 	AdminService_GetStatus_FullMethodName       = "/tiercel.v1.AdminService/GetStatus"
 	AdminService_AdoptLog_FullMethodName        = "/tiercel.v1.AdminService/AdoptLog"
-	AdminService_AdoptLogs_FullMethodName       = "/tiercel.v1.AdminService/AdoptLogs"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -47,9 +46,6 @@ type AdminServiceClient interface {
 	// Records that never reached the store are lost, and their offsets are used
 	// again.
 	AdoptLog(ctx context.Context, in *AdoptLogRequest, opts ...grpc.CallOption) (*AdoptLogResponse, error)
-	// Adopts every log of a topic or of a former owner, and reports each. It leaves
-	// out those that this sidecar owns, so repeating it resumes it.
-	AdoptLogs(ctx context.Context, in *AdoptLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[AdoptLogsResponse], error)
 }
 
 type adminServiceClient struct {
@@ -110,25 +106,6 @@ func (c *adminServiceClient) AdoptLog(ctx context.Context, in *AdoptLogRequest, 
 	return out, nil
 }
 
-func (c *adminServiceClient) AdoptLogs(ctx context.Context, in *AdoptLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[AdoptLogsResponse], error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &AdminService_ServiceDesc.Streams[0], AdminService_AdoptLogs_FullMethodName, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	x := &grpc.GenericClientStream[AdoptLogsRequest, AdoptLogsResponse]{ClientStream: stream}
-	if err := x.ClientStream.SendMsg(in); err != nil {
-		return nil, err
-	}
-	if err := x.ClientStream.CloseSend(); err != nil {
-		return nil, err
-	}
-	return x, nil
-}
-
-// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
-type AdminService_AdoptLogsClient = grpc.ServerStreamingClient[AdoptLogsResponse]
-
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -149,9 +126,6 @@ type AdminServiceServer interface {
 	// Records that never reached the store are lost, and their offsets are used
 	// again.
 	AdoptLog(context.Context, *AdoptLogRequest) (*AdoptLogResponse, error)
-	// Adopts every log of a topic or of a former owner, and reports each. It leaves
-	// out those that this sidecar owns, so repeating it resumes it.
-	AdoptLogs(*AdoptLogsRequest, grpc.ServerStreamingServer[AdoptLogsResponse]) error
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -176,9 +150,6 @@ func (UnimplementedAdminServiceServer) GetStatus(context.Context, *GetStatusRequ
 }
 func (UnimplementedAdminServiceServer) AdoptLog(context.Context, *AdoptLogRequest) (*AdoptLogResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AdoptLog not implemented")
-}
-func (UnimplementedAdminServiceServer) AdoptLogs(*AdoptLogsRequest, grpc.ServerStreamingServer[AdoptLogsResponse]) error {
-	return status.Error(codes.Unimplemented, "method AdoptLogs not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -291,17 +262,6 @@ func _AdminService_AdoptLog_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
-func _AdminService_AdoptLogs_Handler(srv interface{}, stream grpc.ServerStream) error {
-	m := new(AdoptLogsRequest)
-	if err := stream.RecvMsg(m); err != nil {
-		return err
-	}
-	return srv.(AdminServiceServer).AdoptLogs(m, &grpc.GenericServerStream[AdoptLogsRequest, AdoptLogsResponse]{ServerStream: stream})
-}
-
-// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
-type AdminService_AdoptLogsServer = grpc.ServerStreamingServer[AdoptLogsResponse]
-
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -330,10 +290,119 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _AdminService_AdoptLog_Handler,
 		},
 	},
+	Streams:  []grpc.StreamDesc{},
+	Metadata: "tiercel/v1/admin_service.proto",
+}
+
+const (
+	AdoptionService_AdoptLogs_FullMethodName = "/tiercel.v1.AdoptionService/AdoptLogs"
+)
+
+// AdoptionServiceClient is the client API for AdoptionService service.
+//
+// For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
+//
+// Takes over a lost sidecar. It is a service of its own, because a new method of
+// AdminService would break the Go programs that implement its client.
+type AdoptionServiceClient interface {
+	// Adopts every log of a topic or of a former owner, and reports each. It leaves
+	// out those that this sidecar owns, so repeating it resumes it.
+	AdoptLogs(ctx context.Context, in *AdoptLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[AdoptLogsResponse], error)
+}
+
+type adoptionServiceClient struct {
+	cc grpc.ClientConnInterface
+}
+
+func NewAdoptionServiceClient(cc grpc.ClientConnInterface) AdoptionServiceClient {
+	return &adoptionServiceClient{cc}
+}
+
+func (c *adoptionServiceClient) AdoptLogs(ctx context.Context, in *AdoptLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[AdoptLogsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AdoptionService_ServiceDesc.Streams[0], AdoptionService_AdoptLogs_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[AdoptLogsRequest, AdoptLogsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdoptionService_AdoptLogsClient = grpc.ServerStreamingClient[AdoptLogsResponse]
+
+// AdoptionServiceServer is the server API for AdoptionService service.
+// All implementations must embed UnimplementedAdoptionServiceServer
+// for forward compatibility.
+//
+// Takes over a lost sidecar. It is a service of its own, because a new method of
+// AdminService would break the Go programs that implement its client.
+type AdoptionServiceServer interface {
+	// Adopts every log of a topic or of a former owner, and reports each. It leaves
+	// out those that this sidecar owns, so repeating it resumes it.
+	AdoptLogs(*AdoptLogsRequest, grpc.ServerStreamingServer[AdoptLogsResponse]) error
+	mustEmbedUnimplementedAdoptionServiceServer()
+}
+
+// UnimplementedAdoptionServiceServer must be embedded to have
+// forward compatible implementations.
+//
+// NOTE: this should be embedded by value instead of pointer to avoid a nil
+// pointer dereference when methods are called.
+type UnimplementedAdoptionServiceServer struct{}
+
+func (UnimplementedAdoptionServiceServer) AdoptLogs(*AdoptLogsRequest, grpc.ServerStreamingServer[AdoptLogsResponse]) error {
+	return status.Error(codes.Unimplemented, "method AdoptLogs not implemented")
+}
+func (UnimplementedAdoptionServiceServer) mustEmbedUnimplementedAdoptionServiceServer() {}
+func (UnimplementedAdoptionServiceServer) testEmbeddedByValue()                         {}
+
+// UnsafeAdoptionServiceServer may be embedded to opt out of forward compatibility for this service.
+// Use of this interface is not recommended, as added methods to AdoptionServiceServer will
+// result in compilation errors.
+type UnsafeAdoptionServiceServer interface {
+	mustEmbedUnimplementedAdoptionServiceServer()
+}
+
+func RegisterAdoptionServiceServer(s grpc.ServiceRegistrar, srv AdoptionServiceServer) {
+	// If the following call panics, it indicates UnimplementedAdoptionServiceServer was
+	// embedded by pointer and is nil.  This will cause panics if an
+	// unimplemented method is ever invoked, so we test this at initialization
+	// time to prevent it from happening at runtime later due to I/O.
+	if t, ok := srv.(interface{ testEmbeddedByValue() }); ok {
+		t.testEmbeddedByValue()
+	}
+	s.RegisterService(&AdoptionService_ServiceDesc, srv)
+}
+
+func _AdoptionService_AdoptLogs_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(AdoptLogsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AdoptionServiceServer).AdoptLogs(m, &grpc.GenericServerStream[AdoptLogsRequest, AdoptLogsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdoptionService_AdoptLogsServer = grpc.ServerStreamingServer[AdoptLogsResponse]
+
+// AdoptionService_ServiceDesc is the grpc.ServiceDesc for AdoptionService service.
+// It's only intended for direct use with grpc.RegisterService,
+// and not to be introspected or modified (even as a copy)
+var AdoptionService_ServiceDesc = grpc.ServiceDesc{
+	ServiceName: "tiercel.v1.AdoptionService",
+	HandlerType: (*AdoptionServiceServer)(nil),
+	Methods:     []grpc.MethodDesc{},
 	Streams: []grpc.StreamDesc{
 		{
 			StreamName:    "AdoptLogs",
-			Handler:       _AdminService_AdoptLogs_Handler,
+			Handler:       _AdoptionService_AdoptLogs_Handler,
 			ServerStreams: true,
 		},
 	},
