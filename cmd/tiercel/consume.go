@@ -87,7 +87,7 @@ func (o *consumeOptions) run(ctx context.Context, cmd *cobra.Command, out *bufio
 	if err := o.ping(ctx); err != nil {
 		return err
 	}
-	partitions, err := o.partitions(ctx)
+	partitions, err := o.partitions(ctx, cmd)
 	if err != nil {
 		return err
 	}
@@ -118,7 +118,7 @@ func (o *consumeOptions) read(ctx context.Context, cmd *cobra.Command, p partiti
 	if err != nil {
 		return err
 	}
-	o.warnOfDeleted(ctx, cmd, log)
+	o.compareWithKafka(ctx, cmd, log, logEnd)
 	log.beforeFetch = printer.flush
 	for more := o.maxMessages == nil || *o.maxMessages > 0; more; {
 		from := log.offset
@@ -166,6 +166,7 @@ func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command, p partiti
 	if err != nil {
 		return nil, 0, err
 	}
+	log.start = offsets.LogStartOffset
 	log.partition.topicID, log.offset, log.end = offsets.TopicId, offsets.LogStartOffset, offsets.LogEndOffset
 	if o.offset != nil {
 		if *o.offset < log.offset || *o.offset > log.end {
@@ -190,17 +191,30 @@ func (o *consumeOptions) open(ctx context.Context, cmd *cobra.Command, p partiti
 	return log, offsets.LogEndOffset, nil
 }
 
-// warnOfDeleted says if Kafka has deleted records that are about to be read. It is only a warning, so it may fail.
-func (o *consumeOptions) warnOfDeleted(ctx context.Context, cmd *cobra.Command, log *cursor) {
+// compareWithKafka says where the records that are about to be read differ from Kafka's. It only warns, so it may fail.
+func (o *consumeOptions) compareWithKafka(ctx context.Context, cmd *cobra.Command, log *cursor, logEnd int64) {
 	for _, p := range o.known(ctx).GetPartitions() {
-		switch c := p.Cluster; {
-		case p.Partition != log.partition.number || p.TopicId != log.partition.topicID:
-		case c.GetDeleted():
+		c := p.Cluster
+		if c == nil || p.Partition != log.partition.number || p.TopicId != log.partition.topicID {
+			continue
+		}
+		switch {
+		case c.Deleted:
 			note(cmd, "Kafka has deleted the topic of %s, and these are its last records in the store", log.partition)
-		case c.GetLogStartOffset() > log.offset && log.offset < log.end:
+			continue
+		case c.LogStartOffset > log.offset && log.offset < log.end:
 			note(cmd, "Kafka has deleted the offsets before %d of %s; --offset leaves them out", c.LogStartOffset, log.partition)
+		case c.LogStartOffset < log.start && log.offset == log.start:
+			note(cmd, "the store lacks offsets %d to %d of %s, which Kafka had kept", c.LogStartOffset, log.start-1, log.partition)
+		}
+		if c.LogEndOffset > logEnd && !o.follow {
+			noteUntiered(cmd, log.partition, logEnd, c.LogEndOffset)
 		}
 	}
+}
+
+func noteUntiered(cmd *cobra.Command, p partitionFlags, from, until int64) {
+	note(cmd, "offsets %d to %d of %s are not in the store, and are not read", from, until-1, p)
 }
 
 // known returns the topic's status, or nil. It asks once.
@@ -210,7 +224,7 @@ func (o *consumeOptions) known(ctx context.Context) *pb.GetStatusResponse {
 }
 
 // partitions returns those that the flags name.
-func (o *consumeOptions) partitions(ctx context.Context) (all []partitionFlags, _ error) {
+func (o *consumeOptions) partitions(ctx context.Context, cmd *cobra.Command) (all []partitionFlags, _ error) {
 	if !o.allPartitions {
 		return []partitionFlags{o.partition}, nil
 	}
@@ -229,6 +243,8 @@ func (o *consumeOptions) partitions(ctx context.Context) (all []partitionFlags, 
 		if (found.Hosted || found.RemoteSegments > 0 || found.LastError != "" || o.follow) &&
 			(p.topicID == "" || p.topicID == found.TopicId) && !slices.Contains(all, p) {
 			all = append(all, p)
+		} else if c := found.Cluster; found.RemoteSegments == 0 && !c.GetDeleted() && c.GetLogEndOffset() > c.GetLogStartOffset() {
+			noteUntiered(cmd, p, c.LogStartOffset, c.LogEndOffset)
 		}
 	}
 	if err == nil && len(all) == 0 {

@@ -29,10 +29,10 @@ const (
 // that a slow consumer of its output never stalls a gRPC stream.
 type cursor struct {
 	*client
-	partition   partitionFlags
-	offset, end int64
-	isolation   pb.IsolationLevel
-	beforeFetch func() error // optional
+	partition          partitionFlags
+	start, offset, end int64
+	isolation          pb.IsolationLevel
+	beforeFetch        func() error // optional
 
 	fetchBytes int64
 	buffer     []byte

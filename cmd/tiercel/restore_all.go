@@ -34,6 +34,13 @@ func (f *restoreAllFlags) run(cmd *cobra.Command, settings settingsFlags, one re
 	if f.prepare+one.To+f.finish == "" {
 		return errors.New("--all takes three steps: --prepare SERVERS, then --to LOG_DIRS on each broker, then --finish SERVERS")
 	}
+	// Replicas must get the same bytes, and a duration is another time on each broker.
+	text := strings.TrimSuffix(cmd.Flag("from-time").Value.String(), "ago")
+	if _, err := parseCount[int64](text); err != nil && one.FromTimeMs != nil {
+		if _, err := parseDuration(strings.TrimSpace(text)); err == nil {
+			return fmt.Errorf("--all needs the same time on each broker: use --from-time %s", humanTime(*one.FromTimeMs))
+		}
+	}
 	var report *repair.RecoveryReport
 	err := withStore(cmd, settings, "restoring", func(s *repair.Store, progress repair.Progress) error {
 		ctx := cmd.Context()

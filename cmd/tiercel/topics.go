@@ -110,11 +110,11 @@ func newTopicsDeleteCommand() *cobra.Command {
 		Use:   "delete --topic T",
 		Short: "Delete the history of a broker's topic from the store",
 		Long: `Shows what would be deleted, and with --yes deletes it. It refuses a topic that Kafka
-still has, as far as the cluster's snapshot or cluster.bootstrap.servers can tell.`,
+still has, and one of which neither a snapshot nor cluster.bootstrap.servers can tell.`,
 		Example: "  tiercel topics delete --config tiercel.properties --topic events --yes",
 	}
 	cmd.Flags().BoolVar(&yes, "yes", false, "delete; without it nothing changes")
-	cmd.Flags().BoolVar(&force, "force", false, "also if Kafka still has the topic")
+	cmd.Flags().BoolVar(&force, "force", false, "also if Kafka may still have the topic")
 	o.register(cmd, true, func(s *repair.Store, topics []repair.Topic) error {
 		if len(topics) > 1 {
 			return errors.Join(o.print(cmd, topics, false), errors.New("several topics have had this name: choose one with --topic-id"))
@@ -128,8 +128,6 @@ still has, as far as the cluster's snapshot or cluster.bootstrap.servers can tel
 			return err
 		} else if yes {
 			return printLine(cmd.OutOrStdout(), "Deleted %s, %s.", counted(t.AllSegments(), "segment"), humanBytes(t.StoredBytes))
-		} else if t.State == repair.Unknown {
-			note(cmd, "no snapshot knows this topic, so a broker may still need its history")
 		}
 		return printLine(cmd.OutOrStdout(), "Nothing was deleted. --yes deletes %s, %s.", counted(t.AllSegments(), "segment"), humanBytes(t.StoredBytes))
 	})

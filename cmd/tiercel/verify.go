@@ -56,6 +56,8 @@ func printVerified(cmd *cobra.Command, report repair.VerifyReport, deep, asJSON 
 	out := cmd.OutOrStdout()
 	if asJSON {
 		return printJSON(out, report)
+	} else if report.ClusterNote != "" {
+		note(cmd, "%s", report.ClusterNote)
 	}
 	for _, f := range report.Damaged {
 		err = errors.Join(err, printLine(out, "damaged: %s", f.Message))

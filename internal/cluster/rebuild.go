@@ -35,16 +35,24 @@ func (c *Client) Target(ctx context.Context, topics []Topic) (*Target, error) {
 	return &Target{c, o}, nil
 }
 
-// Ends returns the offset after the last of each partition of the topics, where it has a leader.
+// Starts returns the first offset of each partition of the topics, where it has a leader.
+func (t *Target) Starts(ctx context.Context, names ...string) (map[ids.Partition]int64, error) {
+	return byPartition(t.admin.ListStartOffsets(ctx, names...))
+}
+
+// Ends is like Starts, for the offset after the last.
 func (t *Target) Ends(ctx context.Context, names ...string) (map[ids.Partition]int64, error) {
-	listed, err := t.admin.ListEndOffsets(ctx, names...)
-	ends := map[ids.Partition]int64{}
-	listed.Each(func(end kadm.ListedOffset) {
-		if end.Err == nil {
-			ends[ids.Partition{Topic: end.Topic, Number: end.Partition}] = end.Offset
+	return byPartition(t.admin.ListEndOffsets(ctx, names...))
+}
+
+func byPartition(listed kadm.ListedOffsets, err error) (map[ids.Partition]int64, error) {
+	offsets := map[ids.Partition]int64{}
+	listed.Each(func(one kadm.ListedOffset) {
+		if one.Err == nil {
+			offsets[ids.Partition{Topic: one.Topic, Number: one.Partition}] = one.Offset
 		}
 	})
-	return ends, cmp.Or(err, listed.Error())
+	return offsets, cmp.Or(err, listed.Error())
 }
 
 // isTiering finds the settings that a cluster takes only with tiered storage.
@@ -65,7 +73,7 @@ func (t *Target) Create(ctx context.Context, topic Topic) (changes []string, _ e
 		if len(existing.Partitions) != len(topic.Partitions) {
 			err = fmt.Errorf("it exists already with %d partitions, and needs %d", len(existing.Partitions), len(topic.Partitions))
 		}
-		return nil, err
+		return []string{"it exists already, and keeps the settings that it has"}, err
 	}
 	replicas := min(topic.Replicas, t.seen.brokers)
 	if replicas < topic.Replicas {
@@ -90,19 +98,6 @@ func withMessage(err error, message string) error {
 		return fmt.Errorf("%w: %s", err, message)
 	}
 	return err
-}
-
-// DeleteBefore moves partitions' start offsets.
-func (t *Target) DeleteBefore(ctx context.Context, starts map[ids.Partition]int64) error {
-	offsets := kadm.Offsets{}
-	for p, start := range starts {
-		offsets.AddOffset(p.Topic, p.Number, start, -1)
-	}
-	if len(offsets) == 0 {
-		return nil
-	}
-	deleted, err := t.admin.DeleteRecords(ctx, offsets)
-	return cmp.Or(err, deleted.Error())
 }
 
 // Commit gives a group those of the offsets for whose partitions it has none yet.

@@ -54,7 +54,15 @@ type plan struct {
 	lineage
 	// wanted is empty at 0 if the store has nothing.
 	wanted span
-	bytes  int64
+}
+
+func (p plan) bytes() (bytes int64) {
+	for _, run := range p.runs {
+		if !run.within(p.wanted).empty() {
+			bytes += run.segmentBytes
+		}
+	}
+	return bytes
 }
 
 func (r *Recovery) plan(ctx context.Context, p ids.Partition) (plan, error) {
@@ -79,11 +87,6 @@ func (r *Recovery) plan(ctx context.Context, p ids.Partition) (plan, error) {
 	for _, gap := range l.gaps {
 		if !l.gapsAreNormal() && !gap.within(wanted).empty() {
 			return plan{}, l.missing(gap)
-		}
-	}
-	for _, run := range l.runs {
-		if !run.within(wanted).empty() {
-			planned.bytes += run.segmentBytes
 		}
 	}
 	return planned, nil

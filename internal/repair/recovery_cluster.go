@@ -1,6 +1,7 @@
 package repair
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -44,34 +45,42 @@ func settle(ctx context.Context, check func() error) error {
 	return err
 }
 
-// Finish checks that the cluster has the records, hides those that were deleted, and restores offsets and tiering.
+// Finish checks that the cluster has the records, and restores offsets and tiering. It deletes nothing,
+// since it may be repeated at any time, or be given the wrong cluster.
 func (r *Recovery) Finish(ctx context.Context, client *cluster.Client) (*RecoveryReport, error) {
 	report := r.newReport()
 	target, err := client.Target(ctx, r.topics)
 	if err != nil {
 		return report, err
 	}
-	ranges := map[ids.Partition]span{}
+	// The brokers know how much step 2 has left out.
+	r.FromTimeMs = nil
+	var plans []plan
 	for _, t := range r.topics {
-		for number, known := range t.Partitions {
+		for number := range t.Partitions {
 			p := t.Place(number)
 			if planned, err := r.plan(ctx, p); !report.fail(p.String(), err) {
-				ranges[p], report.Bytes = planned.wanted, report.Bytes+planned.bytes
-				r.noteLosses(report, p, known, planned)
+				planned.Partition = p
+				plans = append(plans, planned)
 			}
 		}
 	}
-	if err := settle(ctx, func() error { return checkRestored(ctx, target, r.topics, ranges) }); err != nil {
+	var starts map[ids.Partition]int64
+	err = settle(ctx, func() (err error) {
+		starts, err = checkRestored(ctx, target, r.topics, plans)
+		return err
+	})
+	if err != nil {
 		return report, err
 	}
-	starts := map[ids.Partition]int64{}
-	for p, restored := range ranges {
-		if restored.from > 0 {
-			starts[p] = restored.from
-		}
+	ranges := map[ids.Partition]span{}
+	for _, planned := range plans {
+		p := planned.Partition
+		planned.wanted.from = min(starts[p.Name()], planned.wanted.until)
+		ranges[p], report.Bytes = planned.wanted, report.Bytes+planned.bytes()
+		r.noteLosses(report, p, r.snapshot.Topic(p.Topic, p.TopicID).Partitions[p.Number], planned)
 	}
 	report.Partitions = len(ranges)
-	report.fail("start offsets", target.DeleteBefore(ctx, starts))
 	for _, group := range r.snapshot.Groups {
 		if offsets := report.lower(group, ranges); len(offsets) > 0 {
 			err := settle(ctx, func() error { return target.Commit(ctx, group.Name, offsets) })
@@ -89,26 +98,30 @@ func (r *Recovery) Finish(ctx context.Context, client *cluster.Client) (*Recover
 	return report, ctx.Err()
 }
 
-func checkRestored(ctx context.Context, target *cluster.Target, topics []cluster.Topic, ranges map[ids.Partition]span) error {
+// checkRestored returns the offset at which each partition starts.
+func checkRestored(
+	ctx context.Context, target *cluster.Target, topics []cluster.Topic, plans []plan,
+) (map[ids.Partition]int64, error) {
 	var names []string
 	for _, t := range topics {
 		names = append(names, t.Name)
 	}
+	starts, startsErr := target.Starts(ctx, names...)
 	ends, err := target.Ends(ctx, names...)
-	if err != nil {
-		return err
+	if err := cmp.Or(err, startsErr); err != nil {
+		return nil, err
 	}
-	var short []ids.Partition
-	for p, restored := range ranges {
-		if ends[p.Name()] < restored.until {
-			short = append(short, p)
+	var wrong []ids.Partition
+	for _, planned := range plans {
+		if name := planned.Partition.Name(); ends[name] < planned.wanted.until || starts[name] < planned.wanted.from {
+			wrong = append(wrong, name)
 		}
 	}
-	if len(short) > 0 {
-		return fmt.Errorf("%d partitions lack their records, such as %s: stop all brokers, and restore with --to on each",
-			len(short), short[0])
+	if len(wrong) > 0 {
+		return nil, fmt.Errorf("%d partitions lack their records or have others, such as %s: "+
+			"stop all brokers, and restore with --to on each", len(wrong), wrong[0])
 	}
-	return nil
+	return starts, nil
 }
 
 func (r *Recovery) noteLosses(report *RecoveryReport, p ids.Partition, known cluster.Partition, planned plan) {
@@ -119,7 +132,7 @@ func (r *Recovery) noteLosses(report *RecoveryReport, p ids.Partition, known clu
 	}
 	had := span{known.Start, known.End}
 	note(had.within(span{0, planned.Start}), "are lost: the store does not have them")
-	note(had.within(span{planned.Start, planned.wanted.from}), "were left out by --from-time")
+	note(had.within(span{planned.Start, planned.wanted.from}), "were left out by --from-time, or removed by retention since")
 	note(had.within(span{planned.wanted.until, known.StoredEnd()}), "are lost: the store does not have them")
 	note(had.within(span{max(planned.wanted.until, known.StoredEnd()), known.End}), "are lost: they had not been tiered")
 }

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -31,6 +32,7 @@ type replica struct {
 func (r *Recovery) RestoreDirs(ctx context.Context, dirs []string) (*RecoveryReport, error) {
 	report, done := r.newReport(), &meter{report: r.Progress}
 	var replicas []replica
+	byDir := map[string][]replica{}
 	for _, dir := range dirs {
 		lock, err := lockLogDir(dir)
 		if err != nil {
@@ -39,7 +41,7 @@ func (r *Recovery) RestoreDirs(ctx context.Context, dirs []string) (*RecoveryRep
 		defer lock.Close()
 		found, needed := r.findReplicas(ctx, dir, report), int64(0)
 		for _, one := range found {
-			done.total, needed = done.total+one.bytes, needed+one.bytes-logBytes(one.work.path(""))
+			done.total, needed = done.total+one.bytes(), needed+one.bytes()-logBytes(one.work.path(""))
 		}
 		if _, free, err := durable.Disk.Space(dir); err != nil {
 			return report, err
@@ -47,7 +49,12 @@ func (r *Recovery) RestoreDirs(ctx context.Context, dirs []string) (*RecoveryRep
 			return report, errkind.Exhausted.Errorf("%q needs %s more, and has %s free: --from-time restores less",
 				dir, humanize.IBytes(uint64(needed)), humanize.IBytes(uint64(free)))
 		}
-		replicas = append(replicas, found...)
+		replicas, byDir[dir] = append(replicas, found...), found
+	}
+	for dir, found := range byDir {
+		if err := recordStarts(dir, found); err != nil {
+			return report, err
+		}
 	}
 	for _, one := range replicas {
 		restored, err := r.restoreReplica(ctx, one, done)
@@ -85,10 +92,12 @@ func lockLogDir(dir string) (io.Closer, error) {
 }
 
 func (r *Recovery) findReplicas(ctx context.Context, dir string, report *RecoveryReport) (found []replica) {
+	present := false
 	for _, t := range r.topics {
 		for number := range t.Partitions {
 			p := t.Place(number)
 			work, newID, err := openEmpty(dir, p)
+			present = present || !errors.Is(err, fs.ErrNotExist)
 			var planned plan
 			switch {
 			case errors.Is(err, fs.ErrNotExist):
@@ -104,7 +113,29 @@ func (r *Recovery) findReplicas(ctx context.Context, dir string, report *Recover
 			}
 		}
 	}
+	if !present {
+		report.Notes = append(report.Notes, Finding{dir, "it has none of the partitions, which --prepare creates"})
+	}
 	return found
+}
+
+// recordStarts tells the broker where each log starts, since a first batch may begin with deleted records.
+func recordStarts(dir string, replicas []replica) error {
+	path := filepath.Join(dir, "log-start-offset-checkpoint")
+	var entries []string
+	text, err := os.ReadFile(path)
+	if err == nil {
+		entries, err = kafkafile.ParseList(text)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%q: %w", path, err)
+	}
+	for _, one := range replicas {
+		name := fmt.Sprintf("%s %d ", one.Partition.Topic, one.Partition.Number)
+		entries = slices.DeleteFunc(entries, func(entry string) bool { return strings.HasPrefix(entry, name) })
+		entries = append(entries, fmt.Sprint(name, one.wanted.from))
+	}
+	return durable.WriteFile(path, kafkafile.FormatList(entries))
 }
 
 var errHasRecords = errors.New("the partition has records")

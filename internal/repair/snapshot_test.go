@@ -62,6 +62,7 @@ func TestOnlyKafkasOwnHistoryOfADeletedTopicIsAnOrphan(t *testing.T) {
 	}
 	put(ids.ID{6: 0x40, 8: 0x80}, 0)
 	uploaded := put(ids.ID{1}, 10)
+	require.ErrorContains(t, r.CheckDeletable(t.Context(), Topic{State: Unknown}, false), "no snapshot knows")
 	topic := tieredEvents(cluster.Partition{})
 	r.putSnapshot(1, topic)
 	listed, err := r.Topics(t.Context(), "")
@@ -110,6 +111,9 @@ func TestABrokersEmptyDirectoryIsFilledOnce(t *testing.T) {
 		require.Empty(t, report.Failed)
 		assert.Contains(t, report.Notes[0].Message, note)
 	}
+	starts, err := os.ReadFile(filepath.Join(dir, "log-start-offset-checkpoint"))
+	require.NoError(t, err)
+	assert.Equal(t, "0\n1\nevents 0 10\n", string(starts))
 	assert.NoFileExists(t, filepath.Join(partition, kafkafile.Name(0, kafkafile.Log)))
 	content, err := os.ReadFile(filepath.Join(partition, kafkafile.Name(21, kafkafile.Log)))
 	require.NoError(t, err)

@@ -187,6 +187,9 @@ func (s *Store) CheckDeletable(ctx context.Context, t Topic, force bool) error {
 		now, err := s.askCluster(ctx, nil)
 		if err != nil {
 			return errkind.Unavailable.Errorf("the cluster cannot say whether it has %s, which --force overrides: %w", t.Name, err)
+		} else if now == nil && t.State == Unknown {
+			return errkind.Precondition.Errorf("no snapshot knows %s, so a broker may still need its history: "+
+				"set cluster.bootstrap.servers, or use --force", t.Name)
 		}
 		live = now.Topic(t.Name, t.ID).Live()
 	}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -45,6 +46,8 @@ type VerifyReport struct {
 	Damaged []Finding `json:"damaged"`
 	// Unchecked is what could not be checked, for example because an encryption key is missing.
 	Unchecked []Finding `json:"unchecked"`
+	// ClusterNote is set if the store was compared with a snapshot because the cluster did not answer.
+	ClusterNote string `json:"cluster_note,omitempty"`
 }
 
 // Sound reports whether everything was checked, and is as it should be.
@@ -95,6 +98,11 @@ func (v *verifier) run(ctx context.Context) error {
 		v.note(ctx, problem{cluster.Prefix, err})
 	} else if now != nil {
 		snapshot = now
+	} else if err != nil && snapshot == nil {
+		v.note(ctx, problem{cluster.Prefix, errkind.Precondition.Errorf("the cluster cannot say what it has tiered: %w", err)})
+	} else if err != nil {
+		v.report.ClusterNote = fmt.Sprintf("the cluster cannot be asked, so the snapshot of %s stands for it: %v",
+			time.UnixMilli(snapshot.TakenMs).UTC().Format(time.RFC3339), err)
 	}
 	prefixes, err := v.prefixes(ctx)
 	if err == nil && v.Deep && v.Progress != nil {
