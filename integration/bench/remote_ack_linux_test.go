@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -90,14 +91,33 @@ func BenchmarkRemoteAppend(b *testing.B) {
 }
 
 // BenchmarkAppendBesideTail sends 20 MiB/s in synced appends of 64 kB, with the tail at its default and with it off.
+// A third side has it off while another program stores as many bytes, to show what a store on the same machine costs.
 func BenchmarkAppendBesideTail(b *testing.B) {
+	const rate, pieceBytes = 20 * mib, 8 * mib
 	r := newRig(b, 4*gib)
-	r.behindProxy()
-	batches := batch.Encode(nil, textRecords(64))
-	pace := time.Second * time.Duration(len(batches)) / (20 * mib)
+	distant, batches := r.s3, batch.Encode(nil, textRecords(64))
+	distant.Endpoint = r.behindProxy().URL
+	pace := time.Second * time.Duration(len(batches)) / rate
 	with := func(settings ...string) func() figures {
 		return func() figures { return r.timeAppends(1, pace, batches, pb.Durability_DURABILITY_SYNCED, settings...) }
 	}
-	compare(b, *rounds, side{"tail on", with()}, side{"tail off", with("log.remote.tail.ms=-1")}).
-		ratio(callP99, "tail on", "tail off")
+	off, client, piece := with("log.remote.tail.ms=-1"), distant.Client(b), make([]byte, pieceBytes)
+	besidePuts := func() figures {
+		var puts errgroup.Group
+		var done atomic.Bool
+		puts.Go(func() (err error) {
+			for ticks := time.Tick(time.Second * pieceBytes / rate); err == nil && !done.Load(); <-ticks {
+				_, err = client.PutObject(b.Context(), distant.Bucket, "bare", bytes.NewReader(piece), pieceBytes,
+					minio.PutObjectOptions{DisableContentSha256: true})
+			}
+			return err
+		})
+		result := off()
+		done.Store(true)
+		require.NoError(b, puts.Wait())
+		return result
+	}
+	t := compare(b, *rounds, side{"tail on", with()}, side{"tail off", off}, side{"tail off, bare PUTs", besidePuts})
+	t.ratio(callP99, "tail on", "tail off")
+	t.ratio(callP99, "tail on", "tail off, bare PUTs")
 }

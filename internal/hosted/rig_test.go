@@ -2,6 +2,7 @@ package hosted
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -113,7 +114,10 @@ func (r *rig) start(settings ...string) {
 		r.work.Stop()
 	}
 	r.stop = sync.OnceFunc(func() {
-		require.NoError(r.t, r.Close())
+		// Many tests stop a sidecar whose store is down.
+		if err := r.Close(); !errors.Is(err, ErrNotShipped) {
+			require.NoError(r.t, err)
+		}
 		tier.Close()
 		require.NoError(r.t, r.meta.Close())
 	})
