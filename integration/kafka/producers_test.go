@@ -46,6 +46,8 @@ func (h host) command(script, args string) *exec.Cmd {
 	cmd := h.release.tool(class, append([]string{"--bootstrap-server", h.kafka.address}, strings.Fields(args)...)...)
 	if script == "configs" && h.release.minor() < "4.4" {
 		cmd.Args[slices.Index(cmd.Args, "org.apache.kafka.tools."+class)] = "kafka.admin.ConfigCommand"
+	} else if script == "console-producer" && h.release.minor() < "4.0" {
+		cmd.Args[slices.Index(cmd.Args, "org.apache.kafka.tools."+class)] = "kafka.tools.ConsoleProducer"
 	}
 	return cmd
 }

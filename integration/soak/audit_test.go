@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/tiercel/tiercel/internal/remote/catalog"
 	"github.com/tiercel/tiercel/internal/repair"
 	"github.com/tiercel/tiercel/internal/segment"
 	"github.com/tiercel/tiercel/internal/tail"
@@ -144,11 +145,12 @@ func (h *hostedLog) tiered(proc *process) (dirs []string, start int64, missing s
 	return dirs, o.LogStartOffset, ""
 }
 
-// requireOnly requires that the bucket has these segments, the logs' states and no leftovers. It uses a plain S3
-// client, so that a bug in Tiercel's listing cannot hide anything.
+// requireOnly requires that the bucket has these segments, their summaries, the logs' states and no leftovers.
+// It uses a plain S3 client, so that a bug in Tiercel's listing cannot hide anything.
 func (s *soak) requireOnly(dirs []string) {
-	missing, states := map[string]bool{}, map[string]int{}
+	missing, states, summaries := map[string]bool{}, map[string]int{}, map[string]bool{}
 	for _, dir := range dirs {
+		summaries[catalog.SummaryPrefix+filepath.Dir(filepath.Clean(dir))+"/summary.json.zst"] = true
 		for _, name := range []string{segment.DataName, segment.IndexesName, segment.ManifestName} {
 			missing[dir+name] = true
 		}
@@ -160,6 +162,8 @@ func (s *soak) requireOnly(dirs []string) {
 		switch dir, name := filepath.Split(key); {
 		case missing[key]:
 			delete(missing, key)
+		case summaries[key]:
+			s.count("summaries of partitions with many segments", 1)
 		case strings.Contains(dir, "/hosted/") && states[dir] < 2:
 			states[dir]++
 		case strings.HasPrefix(key, tail.Prefix) && object.Size < 1<<10:
