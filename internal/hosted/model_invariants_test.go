@@ -113,7 +113,8 @@ func (w *world) checkIdentity() {
 	for _, n := range w.nodes {
 		for _, l := range n.logs.All() {
 			s := w.bucket.newest[l.Partition.Number]
-			owner := l.state() != nil && s != nil && l.state().WriteID == s.WriteID
+			// A log that is given up over its journal keeps the newest state, and has no more passes.
+			owner := l.state() != nil && s != nil && l.state().WriteID == s.WriteID && !l.gone()
 			if owner && (err != nil || s.Identity != topic.ID || int64(l.Partition.Number) >= topic.Partitions) {
 				w.violate("%s has identity %s, and its topic is %+v: %v", l.Partition, s.Identity, topic, err)
 			}
