@@ -133,6 +133,27 @@ func TestOnlyASequentialReaderIsReadAheadOf(t *testing.T) {
 	})
 }
 
+func TestChunksThatWereReadAheadOutlastThoseThatWereRead(t *testing.T) {
+	const chunkBytes = 1 << 20
+	withRig(t, Options{MemoryBytes: 32 * chunkBytes, ReadAheadBytes: 8 * chunkBytes}, func(t *testing.T, r *rig) {
+		r.chunkBytes = chunkBytes
+		history, other := r.put(0, 24), r.put(1, 80)
+		var elsewhere int64
+		for chunk := range int64(24) {
+			r.mustRead(history, chunk, 1)
+			for range 3 {
+				elsewhere++
+				r.mustRead(other, 80-elsewhere, 1)
+			}
+		}
+		var downloaded int64
+		for _, get := range r.gets {
+			downloaded += get.Length
+		}
+		require.Equal(t, 24+elsewhere, downloaded/chunkBytes)
+	})
+}
+
 func TestReadAheadGoesOnIntoTheNextSegment(t *testing.T) {
 	var first, second stored
 	options := Options{MemoryBytes: 1 << 20, ReadAheadBytes: 8 * smallChunk}

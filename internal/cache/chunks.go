@@ -133,10 +133,12 @@ func (t *chunks) drop(key chunkKey) {
 func (t *chunks) has(key chunkKey) bool { return t.cached.Contains(key) || t.downloading[key] != nil }
 
 // firstMissing returns the first chunk from key on that is neither cached nor being downloaded, or else end.
+// The chunks before it count as used. Otherwise other readers would push them out before their own reader came.
 func (t *chunks) firstMissing(key chunkKey, end int64) int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for key.number < end && t.has(key) {
+		t.cached.Get(key)
 		key.number++
 	}
 	return key.number
