@@ -28,6 +28,8 @@ type Options struct {
 	Keyring *keyring.Keyring
 	Budget  *limit.Budget
 	Quota   *limit.Quota
+	// Priority, if set, holds downloads back for live readers.
+	Priority *limit.Priority
 	// MemoryBytes covers chunks, manifests and pages of chunk tables.
 	MemoryBytes int64
 	// DiskBytes of 0 turns the disk cache off.

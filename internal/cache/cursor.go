@@ -182,6 +182,7 @@ func (s *Segment) download(run []*chunk, scratch int64) {
 				cache.chunks.finish(chunk, nil, err)
 				continue
 			}
+			cache.options.Priority.Yield(ctx, chunk.piece.PlainBytes)
 			buffer := segment.NewBuffer()
 			err = errkind.Catch(func() error {
 				if download == nil {

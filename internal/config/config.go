@@ -41,6 +41,7 @@ type Config struct {
 	Cluster Cluster
 
 	FetchMaxBytes       int64
+	LivePriority        bool
 	TaskInterval        time.Duration
 	CopyBytesPerSecond  int64
 	FetchBytesPerSecond int64

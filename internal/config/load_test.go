@@ -42,7 +42,8 @@ func TestDefaults(t *testing.T) {
 		Auth:          Auth{Read: []string{}, Write: []string{}, Admin: []string{}, TopicPrefixes: []string{}, GroupPrefixes: []string{}},
 		Kafka:         Kafka{OffsetsRetention: 7 * 24 * time.Hour, NumPartitions: 1, AutoCreateTopics: true},
 		Cluster:       Cluster{BootstrapServers: []string{}, SnapshotInterval: time.Minute},
-		FetchMaxBytes: 57671680, TaskInterval: 30 * time.Second, CopyBytesPerSecond: math.MaxInt64, FetchBytesPerSecond: math.MaxInt64,
+		FetchMaxBytes: 57671680, LivePriority: true,
+		TaskInterval: 30 * time.Second, CopyBytesPerSecond: math.MaxInt64, FetchBytesPerSecond: math.MaxInt64,
 		CopyThreads: 10, RefreshPages: 2, MemoryBudgetBytes: 128 << 20, CacheMemoryBytes: 128 << 20, CacheDir: data + "/cache", ReadAheadBytes: 32 << 20,
 		TopicDefaults: Topic{
 			SegmentBytes: 1 << 30, SegmentMs: 7 * 24 * hourMs, SegmentIndexBytes: 10 << 20, IndexIntervalBytes: 4096, MaxMessageBytes: 1048588,

@@ -132,6 +132,8 @@ var table = []section{
 		{key: "fetch.max.bytes", def: "57671680", dynamic: true, field: size(kib, noMax, func(c *Config) *int64 { return &c.FetchMaxBytes }),
 			doc: "The most bytes that one `Fetch` or `ReadSegment` returns. A fetch's first batch is returned even " +
 				"if it is larger."},
+		{key: "fetch.live.priority.enable", def: "true", dynamic: true, field: boolean(func(c *Config) *bool { return &c.LivePriority }),
+			doc: "Whether [replays give way](operations.md#live-readers-and-replays) to readers at the end of a hosted log."},
 		{key: "memory.budget.bytes", def: "134217728", field: size(16*mib, noMax, func(c *Config) *int64 { return &c.MemoryBudgetBytes }),
 			doc: "The memory that requests, replies, copies and read-ahead share. Work that does not fit waits until memory " +
 				"is free."},

@@ -25,6 +25,8 @@ type Reader struct {
 	Logs   *hosted.Logs
 	Tier   *remote.Tier
 	Budget *limit.Budget
+	// Priority is told of live readers, and holds replays back for them.
+	Priority *limit.Priority
 	// DeletedBefore, if set, gives the offset before which a broker's partition is not to be read.
 	DeletedBefore func(ids.Partition) int64
 
@@ -35,8 +37,8 @@ type Reader struct {
 }
 
 // New returns a reader that must be closed.
-func New(logs *hosted.Logs, tier *remote.Tier, budget *limit.Budget) *Reader {
-	r := &Reader{Logs: logs, Tier: tier, Budget: budget, work: background.NewGroup()}
+func New(logs *hosted.Logs, tier *remote.Tier, budget *limit.Budget, priority *limit.Priority) *Reader {
+	r := &Reader{Logs: logs, Tier: tier, Budget: budget, Priority: priority, work: background.NewGroup()}
 	r.runs = cache.NewMemo[runKey](r.work, summaryCacheBytes, run.weight)
 	r.transactions, _ = lru.New[ids.Partition, *openTransactions](rememberedLogs) // fails only for a size below 1
 	return r

@@ -88,7 +88,7 @@ func newRig(t *testing.T) *rig {
 	logs, err := hosted.Open(hosted.Options{Settings: settings, Tier: tier, SidecarID: "test", Log: quiet})
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = logs.Close() })
-	r.Reader = New(logs, tier, budget)
+	r.Reader = New(logs, tier, budget, limit.NewPriority())
 	t.Cleanup(func() { _ = r.Close() })
 	return r
 }

@@ -36,6 +36,8 @@ type transfer struct {
 	// until is the first offset that is not to be read from this segment.
 	until  int64
 	remote bool
+	// replay is true if the reader is far from the log's end.
+	replay bool
 	// recheck has localog verify the range that is being read, at most once. That tells a real gap in the
 	// offsets from a damaged offset, and its error names the file and the position of any damage.
 	recheck func() (sound int64, _ error)
@@ -63,6 +65,7 @@ func (t *transfer) fromDisk() (bool, error) {
 	}
 	t.source, t.end, t.until = r, r.Size(), min(r.NextOffset(), t.log.stable)
 	t.bytesLeft, t.full = r.Size(), r.Size() == 0
+	t.noteLag(r)
 	t.recheck = sync.OnceValues(func() (int64, error) { return r.WriteTo(io.Discard) })
 	if err := t.sendBatches(); errors.Is(err, batch.ErrCorrupt) || err == nil && t.position < t.end && t.until == r.NextOffset() {
 		_, damage := t.recheck()
@@ -116,7 +119,7 @@ func (t *transfer) fromBucket() (bool, error) {
 		cursor.Expect(position + first.Size)
 	}
 	t.source, t.position, t.end, t.until, t.remote = cursor, position, stored.Size, place.Until, true
-	t.full = first.Size > t.bytesLeft
+	t.replay, t.full = true, first.Size > t.bytesLeft
 	if !t.full {
 		err = t.sendBatches()
 	}
@@ -170,7 +173,7 @@ func (t *transfer) sendBatches() error {
 		if t.full {
 			return nil
 		}
-		frame := t.Budget.NewFrame(want)
+		frame := t.newFrame(want)
 		n, readErr := t.source.ReadAt(frame.Data, t.position)
 		if n == len(frame.Data) {
 			readErr = nil
@@ -248,7 +251,7 @@ func (t *transfer) sendLargeBatch(h batch.Header) error {
 	}
 	var scanner batch.Scanner
 	for left := h.Size; left > 0; {
-		frame := t.Budget.NewFrame(left)
+		frame := t.newFrame(left)
 		n, err := t.source.ReadAt(frame.Data, t.position)
 		if n == len(frame.Data) {
 			_, err = scanner.Write(frame.Data)

@@ -20,7 +20,6 @@ func (l trackingListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	useRenoOnLoopback(conn)
 	c := &connection{Conn: conn}
 	c.open, c.noteClosed = context.WithCancel(context.Background())
 	forget := context.AfterFunc(l.deadline, func() { _ = c.Close() })

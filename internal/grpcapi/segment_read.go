@@ -89,6 +89,7 @@ func (s segmentService) readRemote(ctx context.Context, given *pb.RemoteLogSegme
 func (s segmentService) sendRange(stream grpc.ServerStream, from *cache.Cursor, position, end int64, message, last proto.Message) error {
 	for position < end {
 		frame := s.Budget.NewFrame(end - position)
+		s.Reader.Priority.Yield(stream.Context(), int64(len(frame.Data)))
 		if _, err := from.ReadAt(frame.Data, position); err != nil {
 			frame.Free()
 			return err

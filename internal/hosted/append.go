@@ -16,6 +16,8 @@ const (
 	// reserveBytes, or a 50th of a smaller disk, is kept from appends. Tiering needs
 	// a little room, and must go on, since it is what frees the disk.
 	reserveBytes = 512 << 20
+	// A disk with more than roomyBytes free cannot fill within roomyFor, so it is not asked again that soon.
+	roomyBytes, roomyFor = 4 << 30, 100 * time.Millisecond
 	// outagePoll is how soon an append that waits for the store notices an outage.
 	outagePoll = 100 * time.Millisecond
 )
@@ -99,7 +101,13 @@ func (l *Log) append(batches []byte, options localog.AppendOptions) (localog.App
 }
 
 func (l *Log) checkRoom(bytes int) error {
+	if until := l.roomyUntil.Load(); until != nil && time.Now().Before(*until) {
+		return nil
+	}
 	total, free, err := l.logs.files.Space(l.local.Dir())
+	if err == nil && free > roomyBytes {
+		l.roomyUntil.Store(new(time.Now().Add(roomyFor)))
+	}
 	if reserve := min(reserveBytes, total/50); err == nil && total > 0 && free-int64(bytes) < reserve {
 		return errkind.Exhausted.Errorf(
 			"the disk of %q is full: it has %d bytes free, and %d are kept for tiering", l.local.Dir(), free, reserve)

@@ -36,6 +36,8 @@ type Log struct {
 	checkedOnce atomic.Bool
 	// suspect is true if a listing of the topic's states has shown that the log needs a check of its own.
 	suspect atomic.Bool
+	// roomyUntil is how long appends need not check the disk's free space.
+	roomyUntil atomic.Pointer[time.Time]
 	// endAtOpen is where the log ended when this process opened it. scannedEnd belongs to the scan of states.
 	endAtOpen, scannedEnd int64
 	tail                  logTail

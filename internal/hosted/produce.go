@@ -2,6 +2,7 @@ package hosted
 
 import (
 	"context"
+	"math"
 
 	"github.com/tiercel/tiercel/internal/errkind"
 	"github.com/tiercel/tiercel/internal/ids"
@@ -15,6 +16,8 @@ type Produced struct {
 	synced func() error
 	// remote is true if the answer waits for the bucket.
 	remote bool
+	// Prompt is true if Wait has no sync of its own to wait for, and no store.
+	Prompt bool
 }
 
 // Produce writes one batch to a partition of a hosted topic, unless it repeats one that its producer has
@@ -35,7 +38,9 @@ func (ls *Logs) Produce(ctx context.Context, p ids.Partition, batch []byte, buff
 	if err == nil {
 		l.noteAppend(appended.LastOffset+1, len(batch))
 	}
-	return Produced{appended, l, synced, remote}, err
+	config := l.Local.Config()
+	prompt := buffered && !remote && config.FlushMs > 0 && config.FlushMessages == math.MaxInt64
+	return Produced{appended, l, synced, remote, prompt}, err
 }
 
 // Claim returns the log of a partition of a hosted topic, after creating it if the partition has

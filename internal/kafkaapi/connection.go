@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,6 +22,8 @@ const (
 	idleTimeout = 10 * time.Minute
 	// halfCloseGrace lets a request finish whose client has stopped sending, and may still be reading.
 	halfCloseGrace = time.Second
+	// watchDelay is how long a request runs before its connection is watched.
+	watchDelay = 100 * time.Millisecond
 )
 
 // fault is an error that closes a connection, and that an operator should hear of.
@@ -59,6 +63,10 @@ type connection struct {
 	// closed is true once the pipeline has closed the socket, and reported why.
 	closed atomic.Bool
 
+	// idle is true while the connection waits for a request. idleMu guards it, and the read deadline meanwhile.
+	idleMu sync.Mutex
+	idle   bool
+
 	starved  starved
 	pipeline pipeline
 	retries  retries
@@ -83,12 +91,12 @@ func (c *connection) run() error {
 		return err
 	}
 	c.input = bufio.NewReader(c.stream)
-	for next := c.watch(); c.await(next); {
+	defer context.AfterFunc(c.stopping, c.wakeIfIdle)()
+	for c.await() {
 		request, err := c.readRequest()
 		if err != nil {
 			return err
 		}
-		next = c.watch()
 		if err := c.answer(request); err != nil {
 			return err
 		}
@@ -118,29 +126,53 @@ func (c *connection) handshake() error {
 	return nil
 }
 
-// watch waits in the background for the first byte of the next request. That is how a
-// request that is waiting learns that its client has gone.
-func (c *connection) watch() <-chan error {
-	arrived := make(chan error, 1)
-	c.workers.Go(func() {
+// await reports whether another request has begun to arrive, and should be served.
+func (c *connection) await() bool {
+	if c.input.Buffered() == 0 {
+		c.setIdle(true)
+		if c.stopping.Err() == nil {
+			_, _ = c.input.Peek(1)
+		}
+		c.setIdle(false)
+	}
+	return c.input.Buffered() > 0 && c.stopping.Err() == nil
+}
+
+func (c *connection) setIdle(idle bool) {
+	c.idleMu.Lock()
+	defer c.idleMu.Unlock()
+	c.idle = idle
+	if idle {
+		_ = c.stream.SetReadDeadline(time.Now().Add(idleTimeout))
+	}
+}
+
+// wakeIfIdle ends await at shutdown. A request that has begun to arrive is still read.
+func (c *connection) wakeIfIdle() {
+	c.idleMu.Lock()
+	defer c.idleMu.Unlock()
+	if c.idle {
+		_ = c.stream.SetReadDeadline(time.Now())
+	}
+}
+
+// watch lets a request that waits learn that its client has gone, by waiting for the first byte
+// of the next. Most requests are answered before it starts. Nothing may read until stop returns.
+func (c *connection) watch() (stop func()) {
+	ended := make(chan struct{})
+	timer := time.AfterFunc(watchDelay, func() {
+		defer close(ended)
 		_, err := c.input.Peek(1)
 		if errors.Is(err, io.EOF) {
 			time.AfterFunc(halfCloseGrace, c.gone)
-		} else if err != nil {
+		} else if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			c.gone()
 		}
-		arrived <- err
 	})
-	return arrived
-}
-
-// await reports whether another request has begun to arrive, and should be served.
-func (c *connection) await(arrived <-chan error) bool {
-	select {
-	case err := <-arrived:
-		return err == nil && c.stopping.Err() == nil
-	case <-time.After(idleTimeout):
-	case <-c.stopping.Done():
+	return func() {
+		if !timer.Stop() {
+			_ = c.stream.SetReadDeadline(time.Now())
+			<-ended
+		}
 	}
-	return false
 }

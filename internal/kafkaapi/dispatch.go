@@ -58,9 +58,10 @@ func (c *connection) answer(r *request) error {
 		ctx: c.open, clientID: r.clientID, clientHost: c.host, rights: rights, request: r.api.key.Name(), connection: c,
 	}
 	if r.api.key == kmsg.Produce {
-		return c.answerLater(caller, r)
+		return c.answerProduce(caller, r)
 	}
 	defer r.release()
+	defer c.watch()()
 	// Replies go in order, and a request sees what earlier ones have written.
 	c.pipeline.unanswered.Wait()
 	if r.body == nil {
@@ -81,8 +82,8 @@ func (c *connection) answer(r *request) error {
 	return c.send(r.correlationID, reply)
 }
 
-// answerLater writes a Produce request's batches, and leaves the rest to the pipeline.
-func (c *connection) answerLater(caller *call, r *request) error {
+// answerProduce writes a Produce request's batches, which may be acknowledged later.
+func (c *connection) answerProduce(caller *call, r *request) error {
 	var reply kmsg.Response
 	err := errkind.Catch(func() (err error) {
 		reply, err = r.api.handle(c.Server, caller, r.body)
@@ -94,6 +95,5 @@ func (c *connection) answerLater(caller *call, r *request) error {
 		r.release()
 		return err
 	}
-	c.enqueue(r, reply.(*production))
-	return nil
+	return c.acknowledge(pipelined{reply.(*production), r})
 }

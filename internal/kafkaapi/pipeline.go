@@ -2,6 +2,7 @@ package kafkaapi
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -21,6 +22,8 @@ type pipeline struct {
 	queue chan pipelined
 	// unanswered counts the requests that are queued or being answered.
 	unanswered sync.WaitGroup
+	// queued is the same count, in a form that can be read.
+	queued atomic.Int32
 	// reserved counts those of them that hold memory.
 	reserved atomic.Int32
 }
@@ -32,8 +35,23 @@ type pipelined struct {
 	request *request
 }
 
-func (c *connection) enqueue(r *request, reply *production) {
-	p := &c.pipeline
+// acknowledge answers a request at once if it has nothing to wait for, since handing it to
+// another goroutine costs as much as writing its batch. Otherwise it leaves it to the pipeline.
+func (c *connection) acknowledge(p pipelined) error {
+	waits := slices.ContainsFunc(p.written, func(w writtenBatch) bool { return !w.Prompt })
+	if waits || c.pipeline.queued.Load() > 0 {
+		c.enqueue(p)
+		return nil
+	}
+	defer p.request.release()
+	for i := range p.written {
+		p.written[i].wait(c.running)
+	}
+	return c.sendProduced(p)
+}
+
+func (c *connection) enqueue(next pipelined) {
+	p, r := &c.pipeline, next.request
 	if p.queue == nil {
 		p.queue = make(chan pipelined, maxPipelined)
 		c.workers.Go(c.answerPipelined)
@@ -42,7 +60,8 @@ func (c *connection) enqueue(r *request, reply *production) {
 	p.reserved.Add(1)
 	release := r.release
 	r.release = sync.OnceFunc(func() { release(); p.reserved.Add(-1) })
-	p.queue <- pipelined{reply, r}
+	p.queued.Add(1)
+	p.queue <- next
 }
 
 // close returns once every request has been answered.
@@ -66,6 +85,7 @@ func (c *connection) answerPipelined() {
 				c.closeFor(errkind.Catch(func() error { return c.sendProduced(p) }))
 			}
 			p.request.release()
+			c.pipeline.queued.Add(-1)
 			c.pipeline.unanswered.Done()
 		}
 	}

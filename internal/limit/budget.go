@@ -1,5 +1,5 @@
-// Package limit holds the memory budget and the byte-rate quotas. Everything
-// in it is safe for concurrent use.
+// Package limit holds the memory budget, the byte-rate quotas, and the priority of live readers.
+// Everything in it is safe for concurrent use.
 package limit
 
 import (

@@ -13,12 +13,14 @@ import (
 )
 
 // Watch adds the metrics that are read from the sidecar at each scrape.
-func (m *Metrics) Watch(logs *hosted.Logs, tier *remote.Tier, budget *limit.Budget) {
+func (m *Metrics) Watch(logs *hosted.Logs, tier *remote.Tier, budget *limit.Budget, priority *limit.Priority) {
 	m.Registry.MustRegister(prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
 		s := scrape{out}
 		s.local(logs)
 		s.store(tier)
 		s.gauge("tiercel_memory_budget_used_bytes", "Bytes of memory.budget.bytes in use.", budget.Used())
+		s.send(prometheus.CounterValue, "tiercel_replay_rest_seconds_total",
+			"Time for which replays were held back for live readers.", priority.Rested().Seconds(), nil)
 		s.topics(m.sumTopics(logs, tier))
 	}))
 }

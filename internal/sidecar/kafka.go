@@ -22,13 +22,13 @@ func (s *sidecar) serveKafka(guard *auth.Guard) error {
 		return nil
 	}
 	s.metrics.WatchGroups(s.groups)
-	listener, err := net.Listen("tcp", settings.Kafka.Listen)
+	listener, err := listenTCP(settings.Kafka.Listen)
 	if err != nil {
 		return fmt.Errorf("kafka.listen=%s: %w", settings.Kafka.Listen, err)
 	}
 	s.onClose(func() error { _ = listener.Close(); return nil })
 	// gRPC's readers get all that the bucket has, and Kafka's only what their cluster had not deleted.
-	reader := fetch.New(s.logs, s.tier, s.budget)
+	reader := fetch.New(s.logs, s.tier, s.budget, s.priority)
 	reader.DeletedBefore = func(p ids.Partition) int64 { return s.snapshots.Last().Start(p) }
 	s.onClose(reader.Close)
 	options := kafkaapi.Options{

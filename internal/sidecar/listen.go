@@ -14,7 +14,7 @@ import (
 func listen(address string) (net.Listener, error) {
 	path, isUnix := strings.CutPrefix(address, "unix://")
 	if !isUnix {
-		return net.Listen("tcp", address)
+		return listenTCP(address)
 	}
 	if info, err := os.Lstat(path); err == nil && info.Mode().Type() == fs.ModeSocket {
 		// If the socket refuses connections, a killed process left it behind, and it can be removed.
@@ -32,4 +32,23 @@ func listen(address string) (net.Listener, error) {
 		return nil, errors.Join(err, listener.Close())
 	}
 	return listener, nil
+}
+
+func listenTCP(address string) (net.Listener, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	return tuningListener{listener}, nil
+}
+
+// tuningListener sets the options of each connection that it accepts.
+type tuningListener struct{ net.Listener }
+
+func (l tuningListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err == nil {
+		useRenoOnLoopback(conn)
+	}
+	return conn, err
 }

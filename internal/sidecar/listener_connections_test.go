@@ -140,6 +140,24 @@ func TestALongPollEndsWithItsClientAndWithShutdown(t *testing.T) {
 	r.start()
 }
 
+func TestAConnectionGoesOnAfterALongPoll(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, withListener, quiet)
+	r.produce("t", hundred(0))
+	poll := fetchOf(100, "t")
+	poll.MaxWaitMillis = 300
+	w := r.wire()
+	assert.Empty(t, w.fetch(poll)[0].RecordBatches)
+	// The second request arrives while the first one waits.
+	w.send(poll)
+	w.send(fetchOf(0, "t"))
+	for _, wantBatches := range []bool{false, true} {
+		reply := &kmsg.FetchResponse{Version: poll.Version}
+		require.NoError(t, w.receive(reply))
+		assert.Equal(t, wantBatches, len(reply.Topics[0].Partitions[0].RecordBatches) > 0)
+	}
+}
+
 func TestAKafkaClientSeesOnlyTheTopicsThatItMayRead(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
@@ -163,7 +181,9 @@ func TestAKafkaClientSeesOnlyTheTopicsThatItMayRead(t *testing.T) {
 		return &wire{conn, r}
 	}
 
-	alice := connect("alice")
+	alice, poll := connect("alice"), fetchOf(100, "mine.a")
+	poll.MaxWaitMillis = 300
+	assert.Empty(t, alice.fetch(poll)[0].RecordBatches, "TLS outlives the read that watches a long poll")
 	topics := alice.metadata()
 	require.Len(t, topics, 1)
 	assert.Equal(t, hundred(0).Bytes(), alice.fetch(fetchOf(0, "mine.a"))[0].RecordBatches)

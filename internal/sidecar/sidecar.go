@@ -58,6 +58,7 @@ type sidecar struct {
 	id        string
 	spoolDir  string
 	budget    *limit.Budget
+	priority  *limit.Priority
 	tier      *remote.Tier
 	logs      *hosted.Logs
 	reader    *fetch.Reader
@@ -95,7 +96,7 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 	if err := s.serveHTTP(); err != nil {
 		return fmt.Errorf("metrics.listen: %w", err)
 	}
-	s.budget = limit.NewBudget(s.settings.Config().MemoryBudgetBytes)
+	s.budget, s.priority = limit.NewBudget(s.settings.Config().MemoryBudgetBytes), limit.NewPriority()
 	if err := s.openTier(faults); err != nil {
 		return err
 	}
@@ -115,9 +116,9 @@ func (s *sidecar) open(static *config.Static, faults faults) (err error) {
 		return fmt.Errorf("log.dirs: %w", err)
 	}
 	s.onClose(s.logs.Close)
-	s.reader = fetch.New(s.logs, s.tier, s.budget)
+	s.reader = fetch.New(s.logs, s.tier, s.budget, s.priority)
 	s.onClose(s.reader.Close)
-	s.metrics.Watch(s.logs, s.tier, s.budget)
+	s.metrics.Watch(s.logs, s.tier, s.budget, s.priority)
 	return s.openCluster()
 }
 

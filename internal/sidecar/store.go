@@ -78,6 +78,7 @@ func (s *sidecar) openTier(faults faults) error {
 	setQuotas := func() {
 		copyQuota.Set(s.settings.Config().CopyBytesPerSecond)
 		fetchQuota.Set(s.settings.Config().FetchBytesPerSecond)
+		s.priority.Enable(s.settings.Config().LivePriority)
 	}
 	setQuotas()
 	s.settings.OnChange(setQuotas)
@@ -109,7 +110,8 @@ func (s *sidecar) openTier(faults faults) error {
 			Log:      s.log, AroundWrite: faults.aroundMetadataWrite,
 		},
 		Cache: cache.Options{
-			Budget: s.budget, Quota: fetchQuota, MemoryBytes: c.CacheMemoryBytes, DiskBytes: c.CacheDiskBytes,
+			Budget: s.budget, Quota: fetchQuota, Priority: s.priority,
+			MemoryBytes: c.CacheMemoryBytes, DiskBytes: c.CacheDiskBytes,
 			DiskDir: c.CacheDir, ReadAheadBytes: c.ReadAheadBytes,
 		},
 		CopyThreads: c.CopyThreads, Observe: s.metrics.Attempted,

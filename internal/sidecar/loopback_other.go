@@ -1,6 +1,6 @@
 //go:build !linux
 
-package grpcapi
+package sidecar
 
 import "net"
 

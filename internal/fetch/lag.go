@@ -1,0 +1,27 @@
+package fetch
+
+import (
+	"github.com/tiercel/tiercel/internal/limit"
+	"github.com/tiercel/tiercel/localog"
+)
+
+// replayLagBytes is how far behind a reader of local data must be to give way to live readers.
+const replayLagBytes = 64 << 20
+
+// noteLag tells live readers from replays. It takes the records after r to be as large as those in it.
+func (t *transfer) noteLag(r *localog.Range) {
+	read, behind := r.NextOffset()-t.Offset, t.log.stable-r.NextOffset()
+	t.replay = read > 0 && float64(r.Size())*float64(read+behind)/float64(read) > replayLagBytes
+	if read > 0 && behind <= 0 && !t.replay {
+		t.Priority.NoteLive()
+	}
+}
+
+// newFrame makes a replay wait for its turn.
+func (t *transfer) newFrame(want int64) *limit.Frame {
+	frame := t.Budget.NewFrame(want)
+	if t.replay {
+		t.Priority.Yield(t.ctx, int64(len(frame.Data)))
+	}
+	return frame
+}
