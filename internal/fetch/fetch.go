@@ -40,7 +40,8 @@ type Request struct {
 	// Closing Hurry ends the wait for data early.
 	Hurry <-chan struct{}
 	// Reserve, if set, is called once the wait is over, and may lower MaxBytes to what it returns.
-	Reserve func() int64
+	// It is told whether there is remote data to send, and no local partition to hold up.
+	Reserve func(remote bool) int64
 }
 
 // Reply is one frame of a fetch.
@@ -115,6 +116,8 @@ type part struct {
 	wantsMore bool
 }
 
+func (p *part) isLocal() bool { return p.log.hosted != nil && p.Offset >= p.log.localStart }
+
 // Fetch passes each frame to send, one at a time, and reports whether MaxBytes left data unsent. It fails
 // only if send fails or ctx ends. A partition's own failure is sent in one of its frames.
 func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) error) (capped bool, _ error) {
@@ -128,7 +131,8 @@ func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) er
 	}
 	f.awaitData(ctx, &lookups)
 	if f.Reserve != nil {
-		f.MaxBytes = min(f.MaxBytes, f.Reserve())
+		remote := slices.ContainsFunc(f.parts, (*part).hasData) && !slices.ContainsFunc(f.parts, (*part).isLocal)
+		f.MaxBytes = min(f.MaxBytes, f.Reserve(remote))
 	}
 	f.readShares(ctx)
 	f.readLeftover(ctx)
@@ -140,7 +144,7 @@ func (r *Reader) Fetch(ctx context.Context, request Request, send func(Reply) er
 func (f *fetch) readShares(ctx context.Context) {
 	var local, remote []func()
 	left, first := f.MaxBytes, true
-	f.hasLocal = slices.ContainsFunc(f.parts, func(p *part) bool { return p.log.hosted != nil && p.Offset >= p.log.localStart })
+	f.hasLocal = slices.ContainsFunc(f.parts, (*part).isLocal)
 	for _, p := range f.parts {
 		p.openedLate = p.pending
 		if p.openedLate {

@@ -142,7 +142,8 @@ func (p *part) hasData() bool { return p.opened && p.err == nil && p.Offset < p.
 func (f *fetch) doneWaiting() bool {
 	var total int64
 	for _, p := range f.parts {
-		if p.err != nil {
+		// Any batch is enough for most requests, which saves finding out its size.
+		if p.err != nil || f.MinBytes == 1 && p.hasData() {
 			return true
 		}
 		if total < f.MinBytes && p.hasData() {

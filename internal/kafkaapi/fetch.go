@@ -90,11 +90,16 @@ func (s *Server) locateAll(c *call, partitions []*fetched) ([]*fetched, error) {
 		seen[p.Partition], byTopic[p.Topic] = true, append(byTopic[p.Topic], p)
 	}
 	for _, topic := range byTopic {
-		work.start(func(context.Context) {
+		locate := func(context.Context) {
 			for _, p := range topic {
 				p.Partition, p.err = s.locate(ctx, c, p.Partition)
 			}
-		})
+		}
+		if len(byTopic) == 1 {
+			locate(ctx)
+		} else {
+			work.start(locate)
+		}
 	}
 	err := work.wait()
 	return slices.DeleteFunc(slices.Clone(partitions), func(p *fetched) bool { return p.err != nil }), err
@@ -119,8 +124,13 @@ func (s *Server) read(
 		query.Partitions = append(query.Partitions,
 			fetch.Partition{Partition: p.Partition, Offset: p.asked.FetchOffset, MaxBytes: most, EmptyIfAbsent: true})
 	}
-	query.Reserve = func() int64 {
-		allowed = reply.memory.Reserve(min(wanted, query.MaxBytes))
+	defer reply.memory.EndTurn()
+	query.Reserve = func(remote bool) int64 {
+		if want := min(wanted, query.MaxBytes); remote {
+			allowed = reply.memory.ReserveRemote(c.ctx, want)
+		} else {
+			allowed = reply.memory.Reserve(want)
+		}
 		if allowed >= wanted {
 			// The partitions' limits bound the reply. A first batch above its own must not use up the others'.
 			return query.MaxBytes

@@ -26,6 +26,8 @@ type Budget struct {
 
 	half      int64
 	transfers *semaphore.Weighted
+	// remoteTurns are for the replies that are read from the store while memory is short.
+	remoteTurns *semaphore.Weighted
 
 	// These count the bytes in use. Excess is the part of requests that is beyond their pools' sizes.
 	transferring, frames, requests, excess atomic.Int64
@@ -36,6 +38,7 @@ type Budget struct {
 // NewBudget returns a budget of that many bytes.
 func NewBudget(bytes int64) *Budget {
 	b := &Budget{half: bytes / 2, transfers: semaphore.NewWeighted(bytes / 2)}
+	b.remoteTurns = semaphore.NewWeighted(max(b.half/2/remoteReplyBytes, 1))
 	// The shares add up to 56 of the clients' 64, so that requests never take all the room for frames.
 	b.small = Lane{b.newPool(0), b.newPool(6)}
 	b.medium = Lane{b.newPool(18), b.newPool(8)}

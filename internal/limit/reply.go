@@ -1,7 +1,18 @@
 package limit
 
-// replyShare is what the free memory is divided by for one reply.
-const replyShare = 4
+import (
+	"context"
+	"time"
+)
+
+const (
+	// replyShare is what the free memory is divided by for one reply.
+	replyShare = 4
+	// remoteReplyBytes is the least that a reply from the store should hold, since chunks are downloaded whole.
+	remoteReplyBytes = 2 << 20
+	// longestTurnWait is less than any client waits for a reply.
+	longestTurnWait = 8 * time.Second
+)
 
 // Reply is the memory of a reply that states its length first, and so is held whole
 // until it has been sent. One goroutine at a time uses it.
@@ -9,6 +20,7 @@ type Reply struct {
 	budget *Budget
 	// held counts among the frames. overdraft is held beyond the budget.
 	held, overdraft int64
+	hasTurn         bool
 }
 
 // NewReply returns a reply that holds nothing yet.
@@ -18,7 +30,7 @@ func (b *Budget) NewReply() *Reply { return &Reply{budget: b} }
 func (r *Reply) Reserve(want int64) int64 {
 	for b := r.budget; ; {
 		frames := b.frames.Load()
-		n := min(want, max((b.half-frames-b.requests.Load())/replyShare, minFrameBytes))
+		n := min(want, max(b.replyRoom(), minFrameBytes))
 		if b.frames.CompareAndSwap(frames, frames+n) {
 			r.held += n
 			return n
@@ -26,13 +38,45 @@ func (r *Reply) Reserve(want int64) int64 {
 	}
 }
 
+// ReserveRemote is Reserve for a reply that is read from the store. Hundreds of tiny replies would push each
+// other's chunks out of the cache, and download them again and again. So when memory is short, it waits
+// for a turn, and then borrows enough for a larger reply. The caller calls EndTurn once it has read.
+func (r *Reply) ReserveRemote(ctx context.Context, want int64) int64 {
+	b, least := r.budget, min(want, remoteReplyBytes)
+	if b.replyRoom() < least {
+		ctx, cancel := context.WithTimeout(ctx, longestTurnWait)
+		defer cancel()
+		r.hasTurn = b.remoteTurns.Acquire(ctx, 1) == nil
+	}
+	n := r.Reserve(want)
+	if n < least && r.hasTurn && r.borrow(least, b.half/2) {
+		return least
+	}
+	return n
+}
+
+// EndTurn lets the next remote reply be read. A client that is slow to take this one holds up nobody.
+func (r *Reply) EndTurn() {
+	if r.hasTurn {
+		r.hasTurn = false
+		r.budget.remoteTurns.Release(1)
+	}
+}
+
+func (b *Budget) replyRoom() int64 {
+	return (b.half - b.frames.Load() - b.requests.Load()) / replyShare
+}
+
 // Grow makes the reply hold at least size bytes, for a batch that cannot be cut. All
 // replies together may so pass the budget by half of it, and one alone by any amount.
-func (r *Reply) Grow(size int64) bool {
+func (r *Reply) Grow(size int64) bool { return r.borrow(size, r.budget.half) }
+
+// borrow fails if other replies have an overdraft too, and all together would pass most.
+func (r *Reply) borrow(size, most int64) bool {
 	n := size - r.held - r.overdraft
 	for b := r.budget; n > 0; {
 		all := b.overdraft.Load()
-		if all > r.overdraft && all+n > b.half {
+		if all > r.overdraft && all+n > most {
 			return false
 		}
 		if b.overdraft.CompareAndSwap(all, all+n) {
