@@ -98,12 +98,12 @@ soak: ## Kill a busy sidecar 200 times behind a faulty store, and 1,000 times wi
 	TIERCEL_SOAK_KILLS=200 go test -count=1 -v -timeout 60m -run '^TestLargeSoak$$' ./integration/soak
 	TIERCEL_SOAK_KILLS=1000 go test -count=1 -v -timeout 60m -run '^TestLargeSoakWithLostDisks' ./integration/soak
 
-.PHONY: bench bench-sidecar bench-localog bench-kafka
+.PHONY: bench bench-sidecar bench-localog bench-kafka bench-listener
 
 BENCH := go test -run '^$$' -timeout 90m
 
-bench: ## Measure everything beside its peers (over an hour, 50 GiB of free disk)
-	@$(MAKE) --no-print-directory -j1 bench-sidecar bench-localog bench-kafka
+bench: ## Measure everything beside its peers (two hours, 50 GiB of free disk)
+	@$(MAKE) --no-print-directory -j1 bench-sidecar bench-localog bench-kafka bench-listener
 
 bench-sidecar: ## Measure copies and fetches; takes ROWS, SCALE and ROUNDS
 	$(BENCH) -benchtime 1x -bench '$(or $(ROWS),.)' ./integration/bench -scale $(or $(SCALE),1) -rounds $(or $(ROUNDS),5)
@@ -114,6 +114,9 @@ bench-localog: ## Measure the local log
 
 bench-kafka: ## Measure against Kafka's own log, and through a broker
 	$(BENCH) -benchtime 1x -bench Kafka ./integration/kafka
+
+bench-listener: ## Measure the Kafka listener against a broker; takes ROWS and SCALE
+	$(BENCH) -benchtime 1x -bench 'Listener$(ROWS)' ./integration/kafka -scale $(or $(SCALE),1)
 
 plugin: ## Build plugin/target/tiercel-kafka.jar
 	mvn -B -q -f plugin package

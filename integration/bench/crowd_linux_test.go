@@ -2,10 +2,8 @@ package bench
 
 import (
 	"context"
-	"encoding/json"
-	"os"
-	"strconv"
-	"sync/atomic"
+	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -15,112 +13,55 @@ import (
 	"github.com/tiercel/tiercel/internal/testenv"
 )
 
-// crowd starts readers, each with a connection of its own, who go round and round
-// p from evenly spread offsets. The result stops them.
-func (s *server) crowd(readers int64, p partition, maxBytes int64, proxy *testenv.Proxy) (stop func() figures) {
+// reader reads a partition round and round from an offset, and reports the size of what it gets.
+type reader func(ctx context.Context, p partition, offset int64, got func(size int64)) error
+
+// grpcReader has a connection of its own. A maxBytes of 0 leaves the limit to the server.
+func (s *server) grpcReader(maxBytes int64) reader {
+	return func(ctx context.Context, p partition, offset int64, got func(int64)) error {
+		conn, err := stockClient.dial(s.address)
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		for err == nil {
+			var size int64
+			size, offset, err = fetch(ctx, conn, p.topic, offset%p.endOffset, maxBytes)
+			got(size)
+		}
+		return err
+	}
+}
+
+// crowd starts readers at evenly spread offsets. The result stops them.
+func (s *server) crowd(readers int64, read reader, p partition, proxy *testenv.Proxy) (stop func() figures) {
 	proxy.Reset()
 	ctx, cancel := context.WithCancel(s.b.Context())
 	var group errgroup.Group
-	var total atomic.Int64
-	watch := startStopwatch()
+	sizes, watch := make([]int64, readers), startStopwatch()
 	for i := range readers {
-		conn := s.dial(stockClient)
 		group.Go(func() error {
-			defer conn.Close()
-			for offset := p.endOffset / readers * i; ; {
-				size, next, err := fetch(ctx, conn, p.topic, offset, maxBytes)
-				if total.Add(size); ctx.Err() != nil {
-					return nil
-				} else if err != nil {
-					return err
-				}
-				offset = next % p.endOffset
+			err := read(ctx, p, p.endOffset/readers*i, func(size int64) { sizes[i] += size })
+			if ctx.Err() != nil {
+				return nil
 			}
+			return err
 		})
 	}
 	return func() figures {
 		took, busy, downloaded := time.Since(watch.began), watch.busy(), proxy.Total().BytesDown
 		cancel()
 		require.NoError(s.b, group.Wait())
-		read := float64(total.Load())
-		result := figures{speed: read / mib / took.Seconds(), machineBusy: busy, peakRSS: peakMiB(s.pid)}
-		if read > 0 {
-			result[overRead] = float64(downloaded) / read
+		var total float64
+		for _, size := range sizes {
+			total += float64(size)
+		}
+		result := figures{speed: total / mib / took.Seconds(), machineBusy: busy, peakRSS: testenv.PeakMiB(s.pid)}
+		if total > 0 {
+			result[overRead], result[leastRead] = float64(downloaded)/total, float64(slices.Min(sizes))/mib
 		}
 		return result
 	}
-}
-
-// probeTail fetches one batch from the sidecar and as much from the plain server,
-// in turn, and prints their latencies. It has a process of its own, so that it
-// does not queue behind the crowd's goroutines.
-func probeTail(args []string) error {
-	duration, err := time.ParseDuration(args[0])
-	if err != nil {
-		return err
-	}
-	offset, err := strconv.ParseInt(args[1], 10, 64)
-	if err != nil {
-		return err
-	}
-	names := []string{"tiercel", "plain"}
-	var probes []func() error
-	for _, address := range args[2:] {
-		conn, err := stockClient.dial(address)
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		probes = append(probes, func() error { _, _, err := fetch(context.Background(), conn, "tail", offset, 16*kib); return err })
-	}
-	latencies := make([][]float64, len(probes))
-	for end := time.Now().Add(duration); time.Now().Before(end) || len(latencies[0]) < 2; {
-		for i, probe := range probes {
-			time.Sleep(2 * time.Millisecond)
-			began := time.Now()
-			if err := probe(); err != nil {
-				return err
-			}
-			latencies[i] = append(latencies[i], time.Since(began).Seconds()*1000)
-		}
-	}
-	result := figures{}
-	for i, name := range names {
-		connected := latencies[i][1:]
-		result[name+" p50 ms"], result[name+" p99 ms"] = percentile(connected, 0.5), percentile(connected, 0.99)
-	}
-	return json.NewEncoder(os.Stdout).Encode(result)
-}
-
-// BenchmarkTailFetch times a fetch of a hosted log's last batch, while 8 clients
-// replay remote history and ask for 1 GiB each time. The plain server has no
-// other clients, and so shows what the busy machine alone adds.
-func BenchmarkTailFetch(b *testing.B) {
-	segmentBytes := scaled[int64](gib)
-	r := newRig(b, 8*segmentBytes)
-	history, s := r.tiered("history", 4, segmentBytes), r.sidecar()
-	tail := r.host(s, "tail", mib)
-	s.stop()
-	plain := r.serve(r.helper("plain", tail.logs[0]))
-	proxy := r.behindProxy()
-	beside := func(name string, readers int64, settings ...string) side {
-		return side{name, func() figures {
-			s := r.sidecar(settings...)
-			defer s.stop()
-			stop := s.crowd(readers, history, gib, proxy)
-			probe := r.helper("probe", scaled(6*time.Second).String(), strconv.FormatInt(tail.endOffset-1, 10), s.address, plain.address)
-			probe.Stderr = os.Stderr
-			output, err := probe.Output()
-			require.NoError(b, err)
-			result := stop()
-			require.NoError(b, json.Unmarshal(output, &result))
-			return result
-		}}
-	}
-	t := compare(b, *rounds, beside("idle", 0), beside("default cap", 8), beside("no cap", 8, "fetch.max.bytes=1TiB"))
-	t.ratio("tiercel p99 ms", "default cap", "idle")
-	t.ratio("tiercel p99 ms", "no cap", "idle")
-	t.ratio("plain p99 ms", "default cap", "idle")
 }
 
 // BenchmarkManyReaders has 500 clients read with no limit of their own: remote
@@ -137,7 +78,7 @@ func BenchmarkManyReaders(b *testing.B) {
 		return side{name, func() figures {
 			s := r.sidecar()
 			defer s.stop()
-			stop := s.crowd(readers, p, 0, proxy)
+			stop := s.crowd(readers, s.grpcReader(0), p, proxy)
 			time.Sleep(duration)
 			return stop()
 		}}
@@ -152,7 +93,35 @@ func BenchmarkManyReaders(b *testing.B) {
 			require.NoError(b, err)
 		}
 		time.Sleep(duration)
-		return figures{peakRSS: peakMiB(s.pid)}
+		return figures{peakRSS: testenv.PeakMiB(s.pid)}
 	}}
 	compare(b, min(*rounds, 3), reading("50 remote", readers/10, history), reading("500 remote", readers, history), reading("500 local", readers, hosted), stalled)
+}
+
+// BenchmarkManyConsumers has 1,000 Kafka consumers ask for 1 GiB each. Half of them never read the reply.
+func BenchmarkManyConsumers(b *testing.B) {
+	const half = 500
+	segmentBytes := scaled[int64](gib)
+	r := newRig(b, 8*segmentBytes)
+	history, s := r.tiered("history", 4, segmentBytes), r.sidecar()
+	hosted := r.host(s, "hosted", segmentBytes/2)
+	s.stop()
+	proxy, address := r.behindProxy(), testenv.ReserveAddress(b)
+	reading := func(p partition) side {
+		return side{p.topic, func() figures {
+			s := r.sidecar("kafka.listen=" + address)
+			defer s.stop()
+			for i := range int64(half) {
+				conn, err := net.Dial("tcp", address)
+				require.NoError(b, err)
+				defer conn.Close()
+				_, err = conn.Write(kafkaFetch(p.topic, p.endOffset/half*i, gib))
+				require.NoError(b, err)
+			}
+			stop := s.crowd(half, kafkaReader(address), p, proxy)
+			time.Sleep(scaled(45 * time.Second))
+			return stop()
+		}}
+	}
+	compare(b, min(*rounds, 3), reading(history), reading(hosted))
 }

@@ -27,7 +27,9 @@ func scaled[T ~int64](full T) T { return max(T(float64(full)**scale), 1) }
 const roleVariable = "TIERCEL_BENCH_ROLE"
 
 func TestMain(m *testing.M) {
-	role, ok := map[string]func(args []string) error{"plain": servePlain, "probe": probeTail}[os.Getenv(roleVariable)]
+	role, ok := map[string]func(args []string) error{
+		"plain": servePlain, "plain-kafka": servePlainKafka, "probe": probeTail,
+	}[os.Getenv(roleVariable)]
 	if !ok {
 		os.Exit(m.Run())
 	}

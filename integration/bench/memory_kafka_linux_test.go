@@ -3,7 +3,6 @@ package bench
 import (
 	"encoding/binary"
 	"fmt"
-	"io"
 	"net"
 	"testing"
 	"time"
@@ -53,7 +52,7 @@ func BenchmarkProduceMemory(b *testing.B) {
 				})
 			}
 			require.NoError(b, group.Wait())
-			b.ReportMetric(peakMiB(s.pid), "MiB")
+			b.ReportMetric(testenv.PeakMiB(s.pid), "MiB")
 			b.ReportMetric(time.Since(began).Seconds(), "s")
 		})
 	}
@@ -78,14 +77,11 @@ func pipeline(address string, requests int, records func(int) []byte) error {
 		}
 	}()
 	for range requests {
-		var size uint32
-		if err := binary.Read(conn, binary.BigEndian, &size); err != nil {
+		frame, err := readFrame(conn)
+		if err != nil {
 			return err
 		}
-		frame, reply := make([]byte, size), kmsg.ProduceResponse{Version: 8}
-		if _, err := io.ReadFull(conn, frame); err != nil {
-			return err
-		}
+		reply := kmsg.ProduceResponse{Version: 8}
 		if err := reply.ReadFrom(frame[4:]); err != nil || reply.Topics[0].Partitions[0].ErrorCode != 0 {
 			return fmt.Errorf("the reply is %+v: %w", reply, err)
 		}

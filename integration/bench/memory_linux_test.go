@@ -20,6 +20,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/tiercel/tiercel/internal/ids"
+	"github.com/tiercel/tiercel/internal/testenv"
 	"github.com/tiercel/tiercel/localog/batch"
 	pb "github.com/tiercel/tiercel/proto/tiercel/v1"
 )
@@ -97,7 +98,7 @@ func BenchmarkMemory(b *testing.B) {
 				defer s.stop()
 				began := time.Now()
 				apply(s)
-				return figures{peakRSS: peakMiB(s.pid), seconds: time.Since(began).Seconds()}
+				return figures{peakRSS: testenv.PeakMiB(s.pid), seconds: time.Since(began).Seconds()}
 			})
 		})
 	}
@@ -288,12 +289,12 @@ func BenchmarkRetentionChange(b *testing.B) {
 		require.NoError(b, group.Wait())
 		s.awaitPartitions(conn, partitions, func(p *pb.PartitionStatus) bool { return p.RemoteSegments == 1 })
 
-		before, began := peakMiB(s.pid), time.Now()
+		before, began := testenv.PeakMiB(s.pid), time.Now()
 		descriptors := s.watchDescriptors()
 		s.alter("retention.ms", "1")
 		s.awaitPartitions(conn, partitions, func(p *pb.PartitionStatus) bool { return p.RemoteSegments == 0 })
 		return figures{
-			peakRSS: peakMiB(s.pid), peakRSS + " before": before,
+			peakRSS: testenv.PeakMiB(s.pid), peakRSS + " before": before,
 			"descriptors": descriptors(), seconds: time.Since(began).Seconds(),
 		}
 	})

@@ -50,7 +50,7 @@ func (r *rig) measure(size int64, cmd *exec.Cmd) figures {
 	for peak := 0.0; ; {
 		select {
 		case <-time.After(50 * time.Millisecond):
-			peak = max(peak, peakMiB(cmd.Process.Pid))
+			peak = max(peak, testenv.PeakMiB(cmd.Process.Pid))
 		case err := <-exited:
 			require.NoError(r.b, err, "%s: %s", cmd.Path, &complaints)
 			return watch.stop(size, cmd.ProcessState.UserTime()+cmd.ProcessState.SystemTime(), peak)

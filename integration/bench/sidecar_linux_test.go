@@ -175,7 +175,7 @@ func (s *server) profile(address string) {
 func (s *server) measure(size int64, work func()) figures {
 	cpu, watch := testenv.CPUTime(s.pid), startStopwatch()
 	work()
-	return watch.stop(size, testenv.CPUTime(s.pid)-cpu, peakMiB(s.pid))
+	return watch.stop(size, testenv.CPUTime(s.pid)-cpu, testenv.PeakMiB(s.pid))
 }
 
 // dial returns a connection for the caller to close.

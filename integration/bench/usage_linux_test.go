@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"fmt"
 	"os"
 	"strconv"
 	"strings"
@@ -17,6 +16,8 @@ const (
 	peakRSS   = "RSS MiB"
 	seconds   = "seconds"
 	overRead  = "downloaded/read"
+	// leastRead is what the reader of a crowd got who got least.
+	leastRead = "least read MiB"
 	// machineBusy counts every process, MinIO included.
 	machineBusy = "machine busy %"
 )
@@ -25,15 +26,6 @@ func loadAverage() string {
 	text, _ := os.ReadFile("/proc/loadavg")
 	minute, _, _ := strings.Cut(string(text), " ")
 	return minute
-}
-
-// peakMiB is 0 once the process has ended. The peak that wait(2) reports would
-// include this process's own, which a child inherits.
-func peakMiB(pid int) (peak float64) {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(text), "VmHWM:")
-	_, _ = fmt.Sscan(rest, &peak)
-	return peak / kib
 }
 
 // stopwatch measures the time that passes, and how busy the machine is meanwhile.

@@ -19,11 +19,13 @@ import (
 // aivenPrefix has no slash at its end, as the plugin allows.
 const aivenPrefix = "tiered/kafka-"
 
+// aivenRelease is the newest that loads Aiven's plugin, which needs a class that Kafka 4.4 no longer has.
+const aivenRelease = "4.0.2"
+
 // `make test-aiven` runs this test. It follows the steps of docs/aiven.md.
 func TestAivenUsersSwitchWithARestart(t *testing.T) {
-	// Aiven's plugin needs a class that Kafka 4.4 no longer has.
 	if os.Getenv("TIERCEL_TEST_KAFKA") != string(tested[0]) {
-		t.Setenv("TIERCEL_TEST_KAFKA", "4.0.2")
+		t.Setenv("TIERCEL_TEST_KAFKA", aivenRelease)
 	}
 	eachRelease(t, func(t *testing.T, r release) {
 		store, c, root := newBucket(t), newCluster(t, r), t.TempDir()

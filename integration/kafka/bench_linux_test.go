@@ -40,7 +40,7 @@ func measure(b *testing.B, warmUps, count int, round func(seen samples)) {
 	b.ReportMetric(0, "ns/op")
 	for _, unit := range slices.Sorted(maps.Keys(seen)) {
 		values := slices.Sorted(slices.Values(seen[unit]))
-		fmt.Printf("%s %s: %.4g (%.4g to %.4g)\n", b.Name(), unit, values[count/2], values[0], values[count-1])
+		fmt.Printf("%s %s: %.4g (%.4g to %.4g)\n", b.Name(), unit, values[len(values)/2], values[0], values[len(values)-1])
 	}
 }
 

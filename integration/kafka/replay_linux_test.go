@@ -27,14 +27,8 @@ type replayRig struct {
 }
 
 func newReplayRig(b *testing.B, r release, tier func(*broker)) *replayRig {
-	c := newCluster(b, r)
-	c.kill()
-	c.driver = newDriver(b, r, tunedJVM)
+	c := newTunedCluster(b, r, tier)
 	broker := c.brokers[0]
-	broker.jvm = tunedJVM
-	tier(broker)
-	// The short intervals of the tests would take CPU from the reads.
-	broker.set("remote.log.manager.task.interval.ms=5000", "log.retention.check.interval.ms=5000", "log.cleaner.backoff.ms=15000")
 	c.start()
 	c.create("local", "segment.bytes=268435456")
 	c.createTiered("tiered", "segment.bytes=268435456")

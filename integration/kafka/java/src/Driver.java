@@ -65,6 +65,9 @@ public final class Driver {
       case "commit", "abort" -> clients.endTransaction(a[0], command.equals("commit"));
       case "consume" -> clients.consume(a[0], a[1], Long.parseLong(a[2]), true);
       case "replay" -> clients.consume(a[0], "read_uncommitted", 0, false);
+      case "flood" -> Loads.flood(a[0], Integer.parseInt(a[1]), settings(a, 2));
+      case "drain" -> Loads.drain(a[0], Integer.parseInt(a[1]), settings(a, 2));
+      case "relay" -> Loads.relay(a[0], Integer.parseInt(a[1]), settings(a, 2));
       default -> throw new IllegalArgumentException("no command " + command);
     }
   }

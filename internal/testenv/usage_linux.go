@@ -2,6 +2,8 @@ package testenv
 
 import (
 	"fmt"
+	"os"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,4 +16,13 @@ func CPUTime(pid int) time.Duration {
 		panic(fmt.Errorf("the CPU time of process %d: %w", pid, err))
 	}
 	return time.Duration(now.Nano())
+}
+
+// PeakMiB returns a process's peak resident memory, or 0 once it has ended. The peak that
+// wait(2) reports would include the parent's, which a child inherits.
+func PeakMiB(pid int) (peak float64) {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	_, rest, _ := strings.Cut(string(text), "VmHWM:")
+	_, _ = fmt.Sscan(rest, &peak)
+	return peak / 1024
 }
