@@ -22,7 +22,6 @@ and the environment beats the file. With no settings, all data stays in
   tiercel serve --config /etc/tiercel/tiercel.properties`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			addThreads()
 			go paceCollector(cmd.Context())
 			return server.Run(cmd.Context(), server.Options{ConfigFile: settings.file, Set: settings.set, Environ: os.Environ(), Log: cmd.ErrOrStderr()})
 		},
