@@ -58,7 +58,7 @@ spec:
     spec:
       # The Service would otherwise add TIERCEL_* variables, which are read as settings.
       enableServiceLinks: false
-      # Keep this above shutdown.timeout.ms.
+      # Keep this above twice shutdown.timeout.ms: once for calls, and once for the tails.
       terminationGracePeriodSeconds: 45
       securityContext:
         runAsNonRoot: true
