@@ -42,10 +42,10 @@ func (s *server) crowd(readers int64, read reader, p partition, proxy *testenv.P
 	for i := range readers {
 		group.Go(func() error {
 			err := read(ctx, p, p.endOffset/readers*i, func(size int64) { sizes[i] += size })
-			if ctx.Err() != nil {
-				return nil
+			if ctx.Err() == nil {
+				return err
 			}
-			return err
+			return nil
 		})
 	}
 	return func() figures {
