@@ -15,6 +15,10 @@ import (
 // historyRecords make 1 GiB, which is eight times a sidecar's cache.
 const historyRecords = 1_070_000
 
+// pageCache names a topic that is not tiered, and the contestant that serves it. A broker sends such a topic
+// straight from the page cache, so it shows the most that a client can take.
+const pageCache = "page-cache"
+
 // listen starts a sidecar with a Kafka listener, and with the default interval between passes.
 func listen(b *testing.B, name string, s *sidecar) contestant {
 	address := testenv.ReserveAddress(b)
@@ -43,7 +47,11 @@ func replayHistory(b *testing.B, d *driver, all ...contestant) {
 	for i, client := range []loadClient{javaClient(d), franzClient(b)} {
 		b.Run(client.name, func(b *testing.B) {
 			contest(b, []int{replayWarmUps, 1}[i], func(c contestant) map[string]float64 {
-				return c.cost(b, client, records, func() time.Duration { return client.drain(c.address, "history", records) })
+				topic := "history"
+				if c.name == pageCache {
+					topic = pageCache
+				}
+				return c.cost(b, client, records, func() time.Duration { return client.drain(c.address, topic, records) })
 			}, all...)
 		})
 	}
@@ -86,8 +94,11 @@ func BenchmarkListenerAiven(b *testing.B) {
 			"rsm.config.fetch.chunk.cache.prefetch.max.size=16777216", "rsm.config.fetch.chunk.cache.retention.ms=600000")
 	})
 	theirs.tierHistory()
-	replayHistory(b, theirs.driver, contestant{"aiven", theirs.brokers[0].address, []*process{theirs.brokers[0].process}},
-		listen(b, "listener", newSidecar(b, store, "listener", files...)))
+	aiven := contestant{"aiven", theirs.brokers[0].address, []*process{theirs.brokers[0].process}}
+	aiven.createTopic(b, pageCache, 1, nil)
+	javaClient(theirs.driver).flood(aiven.address, pageCache, scaled(historyRecords), "1")
+	replayHistory(b, theirs.driver, aiven, listen(b, "listener", newSidecar(b, store, "listener", files...)),
+		contestant{pageCache, aiven.address, aiven.processes})
 }
 
 // BenchmarkListenerHosted compares hosted logs with a broker's topics. Like the broker, "listener" keeps
