@@ -160,6 +160,7 @@ func (c *connection) wakeIfIdle() {
 // of the next. Most requests are answered before it starts. Nothing may read until stop returns.
 func (c *connection) watch() (stop func()) {
 	ended := make(chan struct{})
+	_ = c.stream.SetReadDeadline(time.Time{})
 	timer := time.AfterFunc(watchDelay, func() {
 		defer close(ended)
 		_, err := c.input.Peek(1)

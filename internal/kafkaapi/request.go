@@ -205,7 +205,12 @@ func countEntries(v reflect.Value) (n int64) {
 }
 
 func (c *connection) readFull(p []byte) error {
-	return c.read(func() error { _, err := io.ReadFull(c.input, p); return err })
+	fill := func() error { _, err := io.ReadFull(c.input, p); return err }
+	// What has arrived already needs no deadline.
+	if c.input.Buffered() >= len(p) {
+		return fill()
+	}
+	return c.read(fill)
 }
 
 // read gives the client the stall timeout to send more of a request that it has begun.
