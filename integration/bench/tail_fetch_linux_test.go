@@ -98,7 +98,8 @@ func BenchmarkTailFetch(b *testing.B) {
 			}
 			t := compare(b, *rounds, beside("idle", 0), beside("default cap", 8),
 				beside("no priority", 8, "fetch.live.priority.enable=false"),
-				beside("no cap", 8, "fetch.max.bytes=1TiB"))
+				// The default budget would limit a Kafka reply to less than the default cap does.
+				beside("no cap", 8, "fetch.max.bytes=1TiB", "memory.budget.bytes=8GiB"))
 			t.ratio(speed, "default cap", "no priority")
 		})
 	}

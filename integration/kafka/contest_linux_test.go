@@ -45,7 +45,7 @@ func contest(b *testing.B, warmUps int, load func(contestant) map[string]float64
 			for unit, value := range figures[i] {
 				seen.add(unit+" of "+c.name, value)
 				if i > 0 && !strings.Contains(unit, "'") {
-					seen.add(unit+" of "+c.name+" x "+all[0].name, value/figures[0][unit])
+					seen.add("ratio of "+unit+", "+c.name+" to "+all[0].name, value/figures[0][unit])
 				}
 			}
 		}
@@ -56,7 +56,10 @@ func contest(b *testing.B, warmUps int, load func(contestant) map[string]float64
 func (c contestant) cost(b *testing.B, client loadClient, records int, work func() time.Duration) map[string]float64 {
 	unix.Sync()
 	own, clients, machine := c.cpu(), testenv.CPUTime(client.pid), machineCPU(b)
+	began := time.Now()
 	took, gib := work(), float64(records)*valueBytes/(1<<30)
+	// The client's CPU time includes its start, which took leaves out.
+	elapsed := time.Since(began)
 	own, clients, machine = c.cpu()-own, testenv.CPUTime(client.pid)-clients, machineCPU(b)-machine
 	var rss float64
 	for _, p := range c.processes {
@@ -64,8 +67,9 @@ func (c contestant) cost(b *testing.B, client loadClient, records int, work func
 	}
 	return map[string]float64{
 		"MiB/s": gib * 1024 / took.Seconds(), "RSS MiB": rss, "CPU s/GiB": own.Seconds() / gib,
-		"client's CPU s/GiB": clients.Seconds() / gib, "client's cores": clients.Seconds() / took.Seconds(),
-		"others' CPU s/GiB": (machine - own - clients).Seconds() / gib,
+		"client's CPU s/GiB": clients.Seconds() / gib, "client's cores": clients.Seconds() / elapsed.Seconds(),
+		// The machine's time is sampled, and so can fall short of the processes' own.
+		"store's and machine's CPU s/GiB": max(machine-own-clients, 0).Seconds() / gib,
 	}
 }
 
