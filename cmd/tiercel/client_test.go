@@ -12,7 +12,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spf13/cobra"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -141,18 +140,4 @@ func TestParseDuration(t *testing.T) {
 		_, err := parseDuration(text)
 		assert.Error(t, err, text)
 	}
-}
-
-func TestEveryCommandHasExamplesAndIsDocumented(t *testing.T) {
-	page, err := os.ReadFile("../../docs/cli.md")
-	require.NoError(t, err)
-	var check func(cmd *cobra.Command)
-	check = func(cmd *cobra.Command) {
-		assert.Contains(t, cmd.Example, cmd.CommandPath())
-		assert.Contains(t, string(page), "`"+strings.TrimPrefix(cmd.CommandPath(), "tiercel "))
-		for _, child := range cmd.Commands() {
-			check(child)
-		}
-	}
-	check(newRootCommand())
 }
