@@ -56,10 +56,7 @@ func contest(b *testing.B, warmUps int, load func(contestant) map[string]float64
 func (c contestant) cost(b *testing.B, client loadClient, records int, work func() time.Duration) map[string]float64 {
 	unix.Sync()
 	own, clients, machine := c.cpu(), testenv.CPUTime(client.pid), machineCPU(b)
-	began := time.Now()
 	took, gib := work(), float64(records)*valueBytes/(1<<30)
-	// The client's CPU time includes its start, which took leaves out.
-	elapsed := time.Since(began)
 	own, clients, machine = c.cpu()-own, testenv.CPUTime(client.pid)-clients, machineCPU(b)-machine
 	var rss float64
 	for _, p := range c.processes {
@@ -67,7 +64,7 @@ func (c contestant) cost(b *testing.B, client loadClient, records int, work func
 	}
 	return map[string]float64{
 		"MiB/s": gib * 1024 / took.Seconds(), "RSS MiB": rss, "CPU s/GiB": own.Seconds() / gib,
-		"client's CPU s/GiB": clients.Seconds() / gib, "client's cores": clients.Seconds() / elapsed.Seconds(),
+		"client's CPU s/GiB": clients.Seconds() / gib,
 		// The machine's time is sampled, and so can fall short of the processes' own.
 		"store's and machine's CPU s/GiB": max(machine-own-clients, 0).Seconds() / gib,
 	}
