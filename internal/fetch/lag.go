@@ -5,14 +5,18 @@ import (
 	"github.com/tiercel/tiercel/localog"
 )
 
-// replayLagBytes is how far behind a reader of local data must be to give way to live readers.
-const replayLagBytes = 64 << 20
+const (
+	// replayLagBytes is how far behind a reader of local data must be to give way to live readers.
+	replayLagBytes = 64 << 20
+	// liveLagBytes is how far behind a live reader may be. A larger read takes longer than the rests would save it.
+	liveLagBytes = 4 << 20
+)
 
 // noteLag tells live readers from replays. It takes the records after r to be as large as those in it.
 func (t *transfer) noteLag(r *localog.Range) {
 	read, behind := r.NextOffset()-t.Offset, t.log.stable-r.NextOffset()
 	t.replay = read > 0 && float64(r.Size())*float64(read+behind)/float64(read) > replayLagBytes
-	if read > 0 && behind <= 0 && !t.replay {
+	if read > 0 && behind <= 0 && r.Size() <= liveLagBytes {
 		t.Priority.NoteLive()
 	}
 }
