@@ -2,6 +2,7 @@ package fetch
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -21,6 +22,8 @@ func TestOnlyReplaysGiveWayAndOnlyToLiveReaders(t *testing.T) {
 	rests := func(other, read Partition) bool {
 		r.Priority = limit.NewPriority()
 		for range 3 {
+			// Replays give way for longer the longer live reads have gone on.
+			time.Sleep(50 * time.Millisecond)
 			for _, p := range []Partition{other, read} {
 				assert.Len(t, r.fetch(Request{Partitions: []Partition{p}, MaxBytes: p.MaxBytes})[0].batches, int(p.MaxBytes))
 			}

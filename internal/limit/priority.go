@@ -3,12 +3,13 @@ package limit
 import (
 	"context"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 )
 
 const (
-	// liveFor is how long live readers are taken to be there after one was served.
+	// liveFor is the longest that live readers are taken to be there after one was served.
 	liveFor = 2 * time.Second
 	// A rest ends with the first nap that is on time, since that shows a core with nothing to do.
 	// longestRest ends it in any case, so that replays go on however busy the machine is.
@@ -22,10 +23,14 @@ const (
 // A nil Priority holds nothing back.
 type Priority struct {
 	off atomic.Bool
-	// lastLive and activeUntil are times since start.
-	start                 time.Time
-	lastLive, activeUntil atomic.Int64
-	rested                atomic.Int64
+	// activeUntil is a time since start.
+	start       time.Time
+	activeUntil atomic.Int64
+	rested      atomic.Int64
+
+	// Live readers have been served from firstLive to lastLive, with no gap of liveFor.
+	liveMu              sync.Mutex
+	firstLive, lastLive time.Time
 
 	// turn is held to use bytesLeft, which is what may pass before the next rest.
 	turn                  chan struct{}
@@ -36,25 +41,28 @@ type Priority struct {
 // NewPriority returns a Priority that is enabled.
 func NewPriority() *Priority {
 	cores := min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
-	p := &Priority{
+	return &Priority{
 		start: time.Now(), turn: make(chan struct{}, 1), roundBytes: int64(max(cores-1, 1)) * MaxFrameBytes, sleep: time.Sleep,
 	}
-	p.lastLive.Store(-int64(liveFor))
-	return p
 }
 
 // Enable turns the priority on or off, also for replays under way.
 func (p *Priority) Enable(on bool) { p.off.Store(!on) }
 
-// NoteLive says that a reader got a log's newest records. Once alone is only the end of a replay.
+// NoteLive says that a reader got a log's newest records. Replays then give way for twice as long as
+// such reads have gone on, up to liveFor, because a few in a burst are only replays that reach the end.
 func (p *Priority) NoteLive() {
 	if p == nil {
 		return
 	}
-	now := int64(time.Since(p.start))
-	if now-p.lastLive.Swap(now) < int64(liveFor) {
-		p.activeUntil.Store(now + int64(liveFor))
+	p.liveMu.Lock()
+	defer p.liveMu.Unlock()
+	now := time.Now()
+	if now.Sub(p.lastLive) >= liveFor {
+		p.firstLive = now
 	}
+	p.lastLive = now
+	p.activeUntil.Store(int64(now.Sub(p.start) + min(2*now.Sub(p.firstLive), liveFor)))
 }
 
 // Yield is called before a replay downloads or sends that many bytes, which are about a frame or fewer.

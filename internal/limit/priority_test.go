@@ -19,13 +19,33 @@ func replayTime(p *Priority, frameBytes int64) time.Duration {
 	return time.Since(began)
 }
 
+func readLive(p *Priority, every time.Duration, times int) {
+	for range times {
+		time.Sleep(every)
+		p.NoteLive()
+	}
+}
+
+func TestABurstOfReadsAtTheEndHoldsReplaysBackOnlyBriefly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := NewPriority()
+		for range 2 {
+			readLive(p, 10*time.Millisecond, 4)
+			assert.NotZero(t, replayTime(p, MaxFrameBytes))
+			time.Sleep(50 * time.Millisecond)
+			assert.Zero(t, replayTime(p, MaxFrameBytes))
+			time.Sleep(liveFor)
+		}
+	})
+}
+
 func TestReplaysRestOnlyWhileThereAreLiveReaders(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := NewPriority()
 		assert.Zero(t, replayTime(p, MaxFrameBytes))
 		p.NoteLive()
 		assert.Zero(t, replayTime(p, MaxFrameBytes), "a replay has merely reached the end")
-		p.NoteLive()
+		readLive(p, time.Second, 2)
 		assert.Equal(t, 10*nap, replayTime(p, MaxFrameBytes))
 		assert.Equal(t, nap, replayTime(p, MaxFrameBytes/10), "small frames share a rest")
 		assert.Equal(t, 11*nap, p.Rested())
@@ -42,8 +62,7 @@ func TestReplaysRestLongerOnABusyMachineButGoOn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := NewPriority()
 		p.sleep = func(d time.Duration) { time.Sleep(2 * d) }
-		p.NoteLive()
-		p.NoteLive()
+		readLive(p, time.Second, 2)
 		assert.Equal(t, 10*longestRest, replayTime(p, MaxFrameBytes))
 	})
 }
@@ -51,8 +70,7 @@ func TestReplaysRestLongerOnABusyMachineButGoOn(t *testing.T) {
 func TestACancelledReplayDoesNotWaitForItsTurn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := NewPriority()
-		p.NoteLive()
-		p.NoteLive()
+		readLive(p, time.Second, 2)
 		p.turn <- struct{}{}
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
