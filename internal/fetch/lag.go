@@ -8,7 +8,7 @@ import (
 const (
 	// replayLagBytes is how far behind a reader of local data must be to give way to live readers.
 	replayLagBytes = 64 << 20
-	// liveLagBytes is how far behind a live reader may be. A larger read takes longer than the rests would save it.
+	// liveLagBytes is how far behind a live reader may be. A larger read to the end is a replay's last.
 	liveLagBytes = 4 << 20
 )
 

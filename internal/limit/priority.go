@@ -22,11 +22,8 @@ const (
 //
 // A nil Priority holds nothing back.
 type Priority struct {
-	off atomic.Bool
-	// activeUntil is a time since start.
-	start       time.Time
-	activeUntil atomic.Int64
-	rested      atomic.Int64
+	off    atomic.Bool
+	rested atomic.Int64
 
 	// Live readers have been served from firstLive to lastLive, with no gap of liveFor.
 	liveMu              sync.Mutex
@@ -41,16 +38,13 @@ type Priority struct {
 // NewPriority returns a Priority that is enabled.
 func NewPriority() *Priority {
 	cores := min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
-	return &Priority{
-		start: time.Now(), turn: make(chan struct{}, 1), roundBytes: int64(max(cores-1, 1)) * MaxFrameBytes, sleep: time.Sleep,
-	}
+	return &Priority{turn: make(chan struct{}, 1), roundBytes: int64(max(cores-1, 1)) * MaxFrameBytes, sleep: time.Sleep}
 }
 
 // Enable turns the priority on or off, also for replays under way.
 func (p *Priority) Enable(on bool) { p.off.Store(!on) }
 
-// NoteLive says that a reader got a log's newest records. Replays then give way for twice as long as
-// such reads have gone on, up to liveFor, because a few in a burst are only replays that reach the end.
+// NoteLive says that a reader got a log's newest records.
 func (p *Priority) NoteLive() {
 	if p == nil {
 		return
@@ -62,13 +56,20 @@ func (p *Priority) NoteLive() {
 		p.firstLive = now
 	}
 	p.lastLive = now
-	p.activeUntil.Store(int64(now.Sub(p.start) + min(2*now.Sub(p.firstLive), liveFor)))
+}
+
+// hasLiveReaders stays true for twice as long as live reads have gone on, up to liveFor,
+// because a few in a burst are only replays that reach the end.
+func (p *Priority) hasLiveReaders() bool {
+	p.liveMu.Lock()
+	defer p.liveMu.Unlock()
+	return time.Since(p.lastLive) < min(2*p.lastLive.Sub(p.firstLive), liveFor)
 }
 
 // Yield is called before a replay downloads or sends that many bytes, which are about a frame or fewer.
 // It returns early if ctx ends.
 func (p *Priority) Yield(ctx context.Context, bytes int64) {
-	if p == nil || p.off.Load() || int64(time.Since(p.start)) >= p.activeUntil.Load() {
+	if p == nil || p.off.Load() || !p.hasLiveReaders() {
 		return
 	}
 	select {
