@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -73,7 +74,11 @@ func TestCloseEndsADownloadAndItsReaders(t *testing.T) {
 func TestAFailedDownloadIsNotCached(t *testing.T) {
 	withRig(t, roomy, func(t *testing.T, r *rig) {
 		s, outage := r.put(0, 8), errors.New("outage")
-		r.beforeGet = func(context.Context) error { return outage }
+		r.beforeGet = func(context.Context) error {
+			// Fail only once the reader waits. Otherwise its read-ahead may ask for the other chunks again.
+			time.Sleep(time.Millisecond)
+			return outage
+		}
 		require.ErrorIs(t, r.read(t.Context(), s, 0, 4), outage)
 		r.requireDownloads(1, 4)
 		r.beforeGet = nil
